@@ -1,0 +1,1 @@
+"""Records, plans and control paths. Nothing here knows of models."""

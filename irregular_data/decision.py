@@ -1,0 +1,149 @@
+"""Cut records at a decision time, and spell out what each plan gives from then on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.errors import DataError
+from irregular_data.plan import Plan
+
+Plans = Plan | Mapping[Any, Plan]
+
+
+class Treatments(NamedTuple):
+    """Each subject's treatment events in time order, with times counted from the decision.
+
+    Every rate and choice in force at the decision is stated at time 0, unless it is zero or unset.
+    """
+
+    offsets: Int[np.ndarray, " subjects+1"]
+    time: Float[np.ndarray, " events"]
+    variable: Int[np.ndarray, " events"]
+    value: Float[np.ndarray, " events"]
+    known_until: Float[np.ndarray, " subjects"]  # Finite where the plan is the record, which ends.
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """The subjects being asked about, each with a decision time."""
+
+    cohort: Cohort
+    at: Float[np.ndarray, " subjects"]
+    whole: bool = False  # Whether treatments at the decision time itself are history.
+    everyone: Cohort | None = None  # The cohort that these subjects were picked from.
+
+    @classmethod
+    def of(cls, cohort: Cohort, at: Any = None) -> Decision:
+        """`at` is one time, a mapping from subject to time, or None for each subject's last event."""
+        if at is None:
+            if (empty := np.isnan(cohort.last)).any():
+                subject = cohort.subjects[empty].tolist()[0]
+                raise DataError(f"Subject {subject!r} has no timed row to decide at. Give `at`, or leave it out.")
+            return cls(cohort, cohort.last, whole=True)
+        if not isinstance(at, Mapping | pd.Series):
+            return cls(cohort, np.full(len(cohort), cohort.clock.instant(at)))
+        at = dict(at.items())
+        positions = locate(cohort, list(at), "at")
+        times = np.array([cohort.clock.instant(time, f"at[{subject!r}]") for subject, time in at.items()])
+        order = positions.argsort()
+        return cls(cohort.take(positions[order]), times[order], everyone=cohort)
+
+    def __len__(self) -> int:
+        return len(self.at)
+
+    def take(self, positions: Int[np.ndarray, " kept"]) -> Decision:
+        return Decision(self.cohort.take(positions), self.at[positions], self.whole, self.everyone or self.cohort)
+
+    @cached_property
+    def is_past(self) -> Bool[np.ndarray, " events"]:
+        """Measurements known by the decision time, and treatments before it."""
+        cohort, owner = self.cohort, self.cohort.owner
+        at, treatment = self.at[owner], cohort.is_treatment
+        known = ~treatment & ((cohort.time if cohort.reported is None else cohort.reported) <= at)
+        # Where ties put a dose before a measurement, the measurement brings the dose in with it.
+        latest = np.full(len(self), -1)
+        np.maximum.at(latest, owner[known], np.flatnonzero(known))
+        given = cohort.time <= at if self.whole else (cohort.time < at) | (np.arange(len(at)) < latest[owner])
+        return known | (treatment & given)
+
+    @cached_property
+    def history(self) -> Cohort:
+        return self.cohort.where(self.is_past)
+
+    @cached_property
+    def latest(self) -> Float[np.ndarray, "subjects variables"]:
+        """Each variable's last value in the history, NaN if it has none."""
+        history = self.history
+        last = np.full((len(self), len(history.variables)), -1)
+        np.maximum.at(last, (history.owner, history.variable), np.arange(len(history.time)))
+        return np.append(history.value, np.nan)[last]
+
+    def treatments(self, plans: Plans, until: float) -> Treatments:
+        """What `plans` gives each subject up to `until`. Subjects that a mapping omits get `Plan()`."""
+        cohort = self.cohort
+        distinct, which = self._assign(plans)
+        bases = np.array([plan.base for plan in distinct])[which]
+        kinds = np.array([variable.kind for variable in cohort.variables])
+
+        running = ((kinds == "rate") & (self.latest > 0) & (bases != "stop")[:, None]) | (
+            (kinds == "choice") & (self.latest >= 0)
+        )
+        subject, variable = running.nonzero()
+        parts = [(subject, np.zeros(len(subject)), variable, self.latest[running])]
+
+        tables = [np.array(plan.events(cohort.variables, until)).reshape(-1, 3) for plan in distinct]
+        counts = np.array([len(table) for table in tables])
+        time, column, value = np.concatenate(tables)[spans(offsets_of(counts)[which], counts[which])].T
+        ordered = (np.repeat(np.arange(len(self)), counts[which]), time, column.astype(np.int64), value)
+
+        if (observed := bases == "observed").any():
+            overridden = np.full(running.shape, np.inf)
+            np.minimum.at(overridden, (ordered[0], ordered[2]), ordered[1])
+            overridden[:, kinds == "bolus"] = np.inf
+            owner = cohort.owner
+            since = cohort.time - self.at[owner]
+            shown = observed[owner] & cohort.is_treatment & ~self.is_past & (since <= until)
+            shown &= since < overridden[owner, cohort.variable]
+            parts.append((owner[shown], since[shown], cohort.variable[shown], cohort.value[shown]))
+
+        subject, time, variable, value = map(np.concatenate, zip(*parts, ordered, strict=True))
+        order = np.lexsort((variable, time, subject))  # Stable, so an order comes after what it replaces.
+        subject, time, variable, value = subject[order], time[order], variable[order], value[order]
+        replaced = np.zeros(len(time), bool)
+        replaced[:-1] = (np.diff(subject) == 0) & (np.diff(time) == 0) & (np.diff(variable) == 0)
+        keep = ~replaced | (kinds[variable] == "bolus")
+        record_ends = np.nan_to_num(cohort.last if cohort.follow_up is None else cohort.follow_up["stop"].to_numpy())
+        return Treatments(
+            offsets_of(np.bincount(subject[keep], minlength=len(self))),
+            time[keep],
+            variable[keep],
+            value[keep],
+            np.where(observed, record_ends - self.at, np.inf),
+        )
+
+    def _assign(self, plans: Plans) -> tuple[list[Plan], Int[np.ndarray, " subjects"]]:
+        """The distinct plans, and which one each subject gets."""
+        if isinstance(plans, Plan):
+            return [plans], np.zeros(len(self), np.int64)
+        if not isinstance(plans, Mapping) or not all(isinstance(plan, Plan) for plan in plans.values()):
+            raise DataError(f"A plan must be a Plan, or a mapping from subject to Plan; got {plans!r:.200}.")
+        locate(self.everyone or self.cohort, list(plans), "the plan")
+        index: dict[Plan, int] = {}
+        which = [index.setdefault(plans.get(subject, Plan()), len(index)) for subject in self.cohort.subjects.tolist()]
+        return list(index), np.array(which, np.int64)
+
+
+def locate(cohort: Cohort, subjects: list[Any], where: str) -> Int[np.ndarray, " asked"]:
+    positions = pd.Index(cohort.subjects).get_indexer(pd.Index(subjects))
+    if (positions < 0).any():
+        missing, examples = subjects[int(positions.argmin())], cohort.subjects[:3].tolist()
+        raise DataError(f"Subject {missing!r} in {where} is not in the cohort, whose ids are like {examples}.")
+    return positions

@@ -1,0 +1,122 @@
+"""Treatment plans, written as orders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Literal, NamedTuple
+
+from irregular_data.errors import DataError, require_known
+from irregular_data.variables import Variable
+
+MAX_DOSES = 100_000
+
+
+class Order(NamedTuple):
+    kind: str
+    name: str
+    value: float | str
+    start: float
+    stop: float | None = None
+    every: float | None = None
+    count: int | None = 1  # None repeats without end.
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What is given from the decision time on. Times count from then, in the cohort's time unit.
+
+    `Plan()` changes nothing: running rates and choices continue, and no bolus is given. Plans are
+    immutable, and each order returns a new one.
+    """
+
+    base: Literal["continue", "stop", "observed"] = "continue"
+    orders: tuple[Order, ...] = ()
+
+    @classmethod
+    def stop(cls) -> Plan:
+        """End every running rate."""
+        return cls("stop")
+
+    @classmethod
+    def observed(cls) -> Plan:
+        """What the record shows. A rate or choice ordered on top replaces the record's from its start."""
+        return cls("observed")
+
+    def rate(self, name: str, value: float, start: float = 0, stop: float | None = None) -> Plan:
+        """Run `name` at `value`. The order that started last is in force, and its `stop` sets zero."""
+        _require_amounts(name, value=value, start=start, stop=start if stop is None else stop)
+        if stop is not None and stop <= start:
+            raise DataError(f"The rate of {name!r} stops at {stop} but starts at {start}. Give a later stop.")
+        return self._with(Order("rate", name, float(value), float(start), None if stop is None else float(stop)))
+
+    def bolus(
+        self, name: str, amount: float, at: float = 0, every: float | None = None, count: int | None = None
+    ) -> Plan:
+        """Give `amount` at once. With `every`, repeat until `count` doses are given, or without end."""
+        _require_amounts(name, amount=amount, at=at, every=0 if every is None else every)
+        if count is not None and (not isinstance(count, Integral) or count < 1):
+            raise DataError(f"The bolus of {name!r} has count={count!r}. Give a whole number of at least 1.")
+        if every == 0 or (every is None and count not in (None, 1)):
+            raise DataError(f"The bolus of {name!r} repeats with every={every}. Give the time between doses.")
+        return self._with(Order("bolus", name, float(amount), float(at), None, every, count if every else 1))
+
+    def choice(self, name: str, category: str | float, start: float = 0) -> Plan:
+        """Switch `name` to `category`."""
+        _require_amounts(name, start=start)
+        label = f"{float(category):.15g}" if isinstance(category, Real) else str(category)
+        return self._with(Order("choice", name, label, float(start)))
+
+    def events(self, variables: Sequence[Variable], until: float) -> list[tuple[float, int, float]]:
+        """The orders as (time, position in `variables`, value), in time order, up to `until`."""
+        positions = {variable.name: index for index, variable in enumerate(variables) if variable.role == "treatment"}
+        events: dict[tuple[float, int], float] = {}
+        orders = sorted(self.orders, key=lambda order: order.start)
+        for rank, order in enumerate(orders):
+            require_known("treatment", order.name, positions)
+            position = positions[order.name]
+            variable = variables[position]
+            if variable.kind != order.kind:
+                raise DataError(f"{order.name!r} is a {variable.kind}, not a {order.kind}. Use Plan.{variable.kind}.")
+            if order.kind == "choice":
+                require_known(f"category of {order.name}", order.value, variable.categories)
+                events[order.start, position] = variable.categories.index(str(order.value))
+            elif order.kind == "rate":
+                events[order.start, position] = float(order.value)
+                if order.stop is not None and not any(
+                    later.name == order.name and later.start <= order.stop for later in orders[rank + 1 :]
+                ):
+                    events[order.stop, position] = 0.0
+            else:
+                for time in _dose_times(order, until):
+                    events[time, position] = events.get((time, position), 0.0) + float(order.value)
+        return sorted((time, position, value) for (time, position), value in events.items() if time <= until)
+
+    def __repr__(self) -> str:
+        text = "Plan()" if self.base == "continue" else f"Plan.{self.base}()"
+        for order in self.orders:
+            when = f"{'at' if order.kind == 'bolus' else 'start'}={order.start:g}"
+            stop = "" if order.stop is None else f", stop={order.stop:g}"
+            repeat = "" if order.every is None else f", every={order.every:g}, count={order.count}"
+            text += f".{order.kind}({order.name!r}, {order.value!r}, {when}{stop}{repeat})"
+        return text
+
+    def _with(self, order: Order) -> Plan:
+        return replace(self, orders=(*self.orders, order))
+
+
+def _dose_times(order: Order, until: float) -> list[float]:
+    if order.every is None:
+        return [order.start]
+    count = min(order.count or math.inf, (until - order.start) // order.every + 2)
+    if count > MAX_DOSES:
+        raise DataError(f"{order.name!r} every {order.every:g} is over {MAX_DOSES:,} doses. Order it as a rate.")
+    return [order.start + index * order.every for index in range(int(count))]
+
+
+def _require_amounts(name: str, **numbers: object) -> None:
+    for option, number in numbers.items():
+        if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+            raise DataError(f"The order for {name!r} has {option}={number!r}. Give a finite number of at least 0.")

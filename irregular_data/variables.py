@@ -1,0 +1,26 @@
+"""What a cohort's variables are."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["outcome", "covariate", "treatment"]
+
+TREATMENT_KINDS = ("bolus", "rate", "choice")
+# "auto" is a number whose scale the model chooses: "continuous" as it is, or "positive" in logs.
+OUTCOME_KINDS = ("auto", "continuous", "positive", "binary")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Something with timed rows. A covariate's kind is "auto" or "category"."""
+
+    name: str
+    role: Role
+    kind: str
+    categories: tuple[str, ...] = ()  # Sorted. A "choice" or "category" row's value indexes these.
+    unit: str | None = None
+
+    @property
+    def holds(self) -> bool:
+        """Whether a row stays in force until the next."""
+        return self.kind in ("rate", "choice")

@@ -1,0 +1,1 @@
+"""Integrate an ODE, CDE or SDE over a ragged batch. Nothing here knows of patients."""

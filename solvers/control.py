@@ -1,0 +1,228 @@
+"""The control: what drives each member of a ragged batch, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+TIME = 0  # The channel that carries time, for fields that relax and for noise.
+
+
+def offsets_of(counts: Int[Tensor, " rows"]) -> Int[Tensor, " rows+1"]:
+    return pad(counts.cumsum(0), (1, 0))
+
+
+def spans(first: Int[Tensor, " rows"], offsets: Int[Tensor, " rows+1"]) -> Int[Tensor, " total"]:
+    """Concatenate the ranges that begin at `first` and have the lengths of `offsets`."""
+    shift = (first - offsets[:-1]).repeat_interleave(offsets.diff())
+    return shift + torch.arange(len(shift), device=shift.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A (steps, channels) matrix in compressed rows. A step lists a channel at most once."""
+
+    offsets: Int[Tensor, " steps+1"]
+    channel: Int[Tensor, " entries"]
+    value: Float[Tensor, " entries"]
+
+    @classmethod
+    def empty(cls, steps: int, like: Tensor) -> Sparse:
+        offsets = like.new_zeros(steps + 1, dtype=torch.int64)
+        return cls(offsets, like.new_zeros(0, dtype=torch.int32), like.new_zeros(0))
+
+    def __len__(self) -> int:
+        return len(self.channel)
+
+    @cached_property
+    def step(self) -> Int[Tensor, " entries"]:
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self))
+
+    def entries(self, steps: Int[Tensor, " kept"]) -> tuple[Int[Tensor, " kept+1"], Int[Tensor, " total"]]:
+        """The offsets that these steps have on their own, and where their entries lie here."""
+        first = self.offsets.index_select(0, steps)
+        offsets = offsets_of(self.offsets[1:].index_select(0, steps) - first)
+        return offsets, spans(first, offsets)
+
+    def select(self, steps: Int[Tensor, " kept"]) -> Sparse:
+        offsets, entries = self.entries(steps)
+        return Sparse(offsets, self.channel.index_select(0, entries), self.value.index_select(0, entries))
+
+    def repeat(self, copies: int) -> Sparse:
+        offsets = offsets_of(self.offsets.diff().repeat(copies))
+        return Sparse(offsets, self.channel.repeat(copies), self.value.repeat(copies))
+
+    def dense(self, channels: int, fill: float = 0.0) -> Float[Tensor, "steps channels"]:
+        blank = self.value.new_full((len(self.offsets) - 1, channels), fill)
+        return blank.index_put((self.step, self.channel.long()), self.value)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Sparse:
+        return Sparse(self.offsets.to(device), self.channel.to(device), self.value.to(device, dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """Each subject's steps, laid end to end with no padding.
+
+    A step first flows along `moves`, the increments of the channels that changed, while `inputs`
+    hold still. If it has `readings`, the state then jumps on them. A dose is a step of no duration.
+    """
+
+    offsets: Int[Tensor, " batch+1"]
+    start: Float[Tensor, " batch"]  # Times stay in float64, whatever the state's precision.
+    clock: Float[Tensor, " steps"]  # The time at which each step ends.
+    moves: Sparse
+    readings: Sparse
+    inputs: Float[Tensor, "steps inputs"]
+    static: Float[Tensor, "batch static"]
+    subjects: NDArray[Any]  # Names for errors, and keys for noise.
+    channels: int
+    variables: int = 0  # How many things can be read.
+    step: float = 1.0  # The usual step, which sets the resolution of noise.
+
+    @classmethod
+    def from_increments(
+        cls,
+        dx: Float[Tensor, "batch steps channels"],
+        lengths: Int[Tensor, " batch"] | Sequence[int] | None = None,
+        *,
+        subjects: ArrayLike | None = None,
+    ) -> Control:
+        """One step per row of `dx`, up to each subject's length. The clock counts steps."""
+        dx = torch.as_tensor(dx)
+        if dx.ndim != 3 or not dx.is_floating_point():
+            raise ValueError(f"dx must hold floats as (batch, steps, channels); got {dx.dtype} {tuple(dx.shape)}.")
+        batch, longest, channels = dx.shape
+        counts = torch.as_tensor([longest] * batch if lengths is None else lengths, device=dx.device)
+        if counts.shape != (batch,) or ((counts < 0) | (counts > longest) | (counts % 1 != 0)).any():
+            raise ValueError(f"lengths must be {batch} whole numbers from 0 to {longest}; got {counts}.")
+        lane, position = (torch.arange(longest, device=dx.device) < counts[:, None]).nonzero(as_tuple=True)
+        rows = dx.flatten(0, 1).index_select(0, lane * longest + position)
+        # A zero that needs a gradient has to be stepped like any other value.
+        moved = torch.ones_like(rows, dtype=torch.bool) if dx.requires_grad else rows != 0
+        step, channel = moved.nonzero(as_tuple=True)
+        value = rows.flatten().index_select(0, step * channels + channel)
+        if not value.isfinite().all():
+            bad = int((~value.isfinite()).nonzero()[0])
+            place = f"dx[{lane[step[bad]]}, {position[step[bad]]}, {channel[bad]}]"
+            raise ValueError(f"{place} is {value[bad]}. Write 0 for a channel that did not move.")
+        return cls(
+            offsets=offsets_of(counts.long()),
+            start=dx.new_zeros(batch, dtype=torch.float64),
+            clock=position.double() + 1,
+            moves=Sparse(offsets_of(moved.sum(1)), channel.int(), value),
+            readings=Sparse.empty(len(rows), dx),
+            inputs=dx.new_zeros(len(rows), 0),
+            static=dx.new_zeros(batch, 0),
+            subjects=np.arange(batch) if subjects is None else np.asarray(subjects),
+            channels=channels,
+        )
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __repr__(self) -> str:
+        return f"Control({len(self)} subjects, {self.steps} steps, {self.channels} channels)"
+
+    @property
+    def steps(self) -> int:
+        return len(self.clock)
+
+    @cached_property
+    def lengths(self) -> Int[Tensor, " batch"]:
+        return self.offsets.diff()
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.lengths.max()) if len(self) else 0
+
+    @cached_property
+    def order(self) -> Int[Tensor, " batch"]:
+        """Subjects from the longest record to the shortest, so that those still running are a prefix."""
+        return self.lengths.argsort(descending=True, stable=True)
+
+    @cached_property
+    def lane(self) -> Int[Tensor, " steps"]:
+        """The subject that each step belongs to."""
+        return torch.repeat_interleave(self.lengths, output_size=self.steps)
+
+    @cached_property
+    def previous(self) -> Int[Tensor, " steps"]:
+        """Where each step begins, as a row of the subjects' starts followed by the steps' ends."""
+        step = torch.arange(self.steps, device=self.offsets.device)
+        return torch.where(step == self.offsets[self.lane], self.lane, len(self) + step - 1)
+
+    @cached_property
+    def knots(self) -> Float[Tensor, " batch+steps"]:
+        return torch.cat([self.start, self.clock])
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(part.requires_grad for part in (self.moves.value, self.readings.value, self.inputs))
+
+    def knot(self, lanes: Int[Tensor, " rows"], taken: Int[Tensor, " rows"]) -> Int[Tensor, " rows"]:
+        """The row of `knots` that these subjects reach after so many steps."""
+        return torch.where(taken == 0, lanes, len(self) + self.offsets[lanes] + taken - 1)
+
+    def select(self, lanes: Int[Tensor, " rows"]) -> Control:
+        """These subjects, in this order."""
+        return self.cut(lanes, torch.zeros_like(lanes), self.lengths[lanes])[0]
+
+    def cut(
+        self, lanes: Int[Tensor, " rows"], skip: Int[Tensor, " rows"], keep: Int[Tensor, " rows"]
+    ) -> tuple[Control, Int[Tensor, " kept"]]:
+        """A stretch of each of these subjects' steps, and where those steps lie here."""
+        offsets = offsets_of(keep)
+        steps = spans(self.offsets[lanes] + skip, offsets)
+        stretch = replace(
+            self,
+            offsets=offsets,
+            start=self.knots[self.knot(lanes, skip)],
+            clock=self.clock.index_select(0, steps),
+            moves=self.moves.select(steps),
+            readings=self.readings.select(steps),
+            inputs=self.inputs.index_select(0, steps),
+            static=self.static[lanes],
+            subjects=self.subjects[lanes.cpu().numpy()],
+        )
+        return stretch, steps
+
+    def repeat(self, copies: int) -> Control:
+        """The whole batch, several times over."""
+        return replace(
+            self,
+            offsets=offsets_of(self.lengths.repeat(copies)),
+            start=self.start.repeat(copies),
+            clock=self.clock.repeat(copies),
+            moves=self.moves.repeat(copies),
+            readings=self.readings.repeat(copies),
+            inputs=self.inputs.repeat(copies, 1),
+            static=self.static.repeat(copies, 1),
+            subjects=np.tile(self.subjects, copies),
+        )
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Control:
+        device, dtype = torch.device(device), dtype or self.inputs.dtype
+        if device == self.inputs.device and dtype == self.inputs.dtype:
+            return self
+        moved = replace(
+            self,
+            offsets=self.offsets.to(device),
+            start=self.start.to(device),
+            clock=self.clock.to(device),
+            moves=self.moves.to(device, dtype),
+            readings=self.readings.to(device, dtype),
+            inputs=self.inputs.to(device, dtype),
+            static=self.static.to(device, dtype),
+        )
+        moved.__dict__["longest"] = self.longest  # Known here, so a GPU need not be asked for it.
+        return moved

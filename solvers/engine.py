@@ -1,0 +1,108 @@
+"""The torch engine: the definition of a solve, for any field on any device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from solvers.control import TIME
+from solvers.fields import Terms
+from solvers.problem import Field, Problem, Trajectory
+from solvers.schemes import Scheme
+
+State = Float[Tensor, "batch hidden"]
+
+
+class Step(NamedTuple):
+    """One step of the subjects that are still running."""
+
+    dx: Float[Tensor, "batch channels"]
+    given: Float[Tensor, "batch inputs+static"]
+    noise: State | None
+
+
+Stepper = Callable[[Field, State, Step], State]
+
+
+def evaluate(field: Field, z: State, given: Float[Tensor, "batch inputs+static"]) -> Terms:
+    result = field(z, given) if given.shape[1] else field(z)
+    terms = result if isinstance(result, Terms) else Terms(result)
+    return terms._replace(matrix=terms.matrix[..., None]) if terms.matrix.ndim == 2 else terms
+
+
+def increments(field: Field, z: State, step: Step) -> tuple[State, State | None]:
+    """The drive and the decay over a whole step, with the field frozen at z: dz = drive - decay * z."""
+    matrix, rate, diffusion = evaluate(field, z, step.given)
+    if matrix.shape != (*z.shape, step.dx.shape[1]):
+        expected = (*z.shape, step.dx.shape[1])
+        raise ValueError(f"The field must return (batch, hidden, channels) = {expected}; got {tuple(matrix.shape)}.")
+    if (diffusion is None) != (step.noise is None):
+        raise ValueError("A field with a diffusion needs noise=Brownian(...), and noise needs such a field.")
+    drive = (matrix * step.dx[:, None]).sum(-1)
+    if diffusion is not None and step.noise is not None:
+        drive = drive + diffusion * step.noise
+    return drive, None if rate is None else rate * step.dx[:, TIME, None]
+
+
+def slope(field: Field, z: State, step: Step) -> State:
+    """dz/ds, where s runs from 0 to 1 over the step."""
+    drive, decay = increments(field, z, step)
+    return drive if decay is None else drive - decay * z
+
+
+def advance(z: State, drive: State, decay: State | None) -> State:
+    """Solve dz/ds = drive - decay * z exactly from s = 0 to 1."""
+    if decay is None:
+        return z + drive
+    small = decay.abs() < 1e-3  # The quotient's gradient cancels badly here, so use its series.
+    safe = torch.where(small, 1.0, decay)
+    share = torch.where(small, 1 + decay * (-1 / 2 + decay * (1 / 6 - decay / 24)), -torch.expm1(-safe) / safe)
+    return z + share * (drive - decay * z)
+
+
+def explicit_step(scheme: Scheme, field: Field, z: State, step: Step) -> State:
+    def mix(weights: tuple[float, ...], stages: list[tuple[State, State | None]]) -> State:
+        used = [(weight, *stage) for weight, stage in zip(weights, stages, strict=True) if weight]
+        drives = [weight * drive for weight, drive, _ in used]
+        decays = [weight * decay for weight, _, decay in used if decay is not None]
+        return advance(z, sum(drives[1:], drives[0]), sum(decays[1:], decays[0]) if decays else None)
+
+    stages = [increments(field, z, step)]
+    for node in scheme.nodes[1:]:
+        stages.append(increments(field, mix((node,), stages[-1:]), step))
+    return mix(scheme.weights, stages)
+
+
+def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
+    """Step all subjects together, each through its own steps, dropping each as its record ends."""
+    control = problem.control
+    rank = control.order.argsort()
+    position = torch.arange(control.steps, device=z0.device) - control.offsets[control.lane]
+    packed = (position * len(control) + rank[control.lane]).argsort()
+    running = position.bincount().tolist()  # The only wait for the device, before the loop.
+
+    def by_position(rows: Tensor) -> tuple[Tensor, ...]:
+        return rows[packed].split(running)
+
+    moves, inputs = by_position(control.moves.dense(control.channels)), by_position(control.inputs)
+    noises = None if problem.noise is None else by_position(problem.noise)
+    jump = problem.jump if len(control.readings) else None
+    readings = by_position(control.readings.dense(control.variables, torch.nan)) if jump else ()
+    z, static = z0[control.order], control.static[control.order]
+    states, predictions = [], []
+    for index, count in enumerate(running):
+        given = torch.cat([inputs[index], static[:count]], 1)
+        z = stepper(problem.field, z[:count], Step(moves[index], given, noises[index] if noises else None))
+        if jump:
+            z, prediction = jump(z, readings[index], static[:count], problem.simulate)
+            predictions.append(prediction)
+        states.append(z)
+
+    unpacked = packed.argsort()
+    path = torch.cat(states)[unpacked]
+    final = torch.cat([z0, path])[control.knot(torch.arange(len(control), device=z0.device), control.lengths)]
+    if not jump:
+        return Trajectory(final, path, z0.new_zeros(0, 2))
+    return Trajectory(final, path, torch.cat(predictions)[unpacked[control.readings.step], control.readings.channel])
