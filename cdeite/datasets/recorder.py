@@ -1,0 +1,110 @@
+"""Collect a simulator's events and true intensities as it runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from cdeite.datasets.policy import Policy, Values
+from cdeite.datasets.simulation import Oracle, Simulation
+from irregular_data.clock import Clock
+from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.plan import Plan
+from irregular_data.variables import Variable
+
+Subjects = Int[np.ndarray, " rows"]
+Times = Values | float
+
+
+@dataclass
+class Table:
+    """Rows added a batch at a time, in time order for each subject."""
+
+    batches: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, **columns: Any) -> None:
+        self.batches.append(dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True)))
+
+    def by_subject(self) -> dict[str, np.ndarray]:
+        columns = {name: np.concatenate([batch[name] for batch in self.batches]) for name in self.batches[0]}
+        order = columns["subject"].argsort(kind="stable")
+        return {name: column[order] for name, column in columns.items()}
+
+
+class Recorder:
+    """`variable` is always a position in `variables`, and a NaN `value` means that nothing happened."""
+
+    def __init__(self, variables: tuple[Variable, ...], time_unit: str) -> None:
+        self.variables, self.clock = variables, Clock(time_unit)
+        self.events, self.propensity, self.intensity = Table(), Table(), Table()
+
+    def measure(
+        self, subject: Subjects, start: Times, stop: Times, variable: int, value: Values, intensity: Times
+    ) -> None:
+        """A stretch of constant observation intensity, and what was measured at its end."""
+        self._event(subject, stop, variable, value)
+        if np.any(start < stop):  # The measurements on admission are certain, and have no intensity.
+            self.intensity.add(
+                subject=subject, variable=variable, start=start, stop=stop, intensity=intensity, value=value
+            )
+
+    def treat(
+        self,
+        subject: Subjects,
+        start: Times | None,
+        stop: Times,
+        variable: int,
+        value: Values,
+        policy: Policy,
+        reference: Policy,
+    ) -> None:
+        """A stretch of constant treatment intensity, or with no `start` a decision point, and what was given."""
+        self._event(subject, stop, variable, value)
+        point = start is None
+        self.propensity.add(
+            subject=subject,
+            variable=variable,
+            start=stop if point else start,
+            stop=stop,
+            intensity=0.0 if point else policy.chance,
+            probability=policy.chance if point else np.nan,
+            value=value,
+            log_density=policy.log_density(value, point),
+            reference_intensity=0.0 if point else reference.chance,
+            reference_log_density=reference.log_density(value, point),
+        )
+
+    def finish(
+        self, static: Mapping[str, Any], end: Values, at: Values, horizon: float, plans: dict[str, Plan], oracle: Oracle
+    ) -> Simulation:
+        """Follow-up runs from 0 to `end`. The cohort declares every variable and category, however small it is."""
+        events, subjects = self.events.by_subject(), np.arange(len(end))
+        offsets = offsets_of(np.bincount(events["subject"], minlength=len(end)))
+        cohort = Cohort(
+            subjects=subjects,
+            variables=self.variables,
+            clock=self.clock,
+            offsets=offsets,
+            time=events["time"].astype(float),
+            variable=events["variable"].astype(np.int16),
+            value=events["value"],
+            static=pd.DataFrame(static, index=pd.RangeIndex(len(end))),
+            last=events["time"][offsets[1:] - 1].astype(float),
+            follow_up=pd.DataFrame({"start": 0.0, "stop": end, "reason": None}),
+        )
+        decisions = dict(zip(subjects[at < end].tolist(), at[at < end].tolist(), strict=True))
+        propensity, intensity = self._frame(self.propensity), self._frame(self.intensity)
+        return Simulation(cohort, horizon, plans, decisions, propensity, intensity, oracle)
+
+    def _event(self, subject: Subjects, time: Times, variable: int, value: Values) -> None:
+        seen = ~np.isnan(value)
+        self.events.add(
+            subject=subject[seen], time=np.broadcast_to(time, seen.shape)[seen], variable=variable, value=value[seen]
+        )
+
+    def _frame(self, table: Table) -> pd.DataFrame:
+        columns, names = table.by_subject(), [variable.name for variable in self.variables]
+        return pd.DataFrame(columns | {"variable": pd.Categorical.from_codes(columns["variable"], names)}, copy=False)
