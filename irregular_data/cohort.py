@@ -62,6 +62,11 @@ class Cohort:
     def counts(self) -> Int[np.ndarray, " subjects"]:
         return np.diff(self.offsets)
 
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """Results derived from this cohort alone, such as its control paths."""
+        return {}
+
     @property
     def owner(self) -> Int[np.ndarray, " events"]:
         """The position in `subjects` of each event's subject."""
@@ -70,6 +75,12 @@ class Cohort:
     @property
     def is_treatment(self) -> Bool[np.ndarray, " events"]:
         return np.array([variable.role == "treatment" for variable in self.variables], bool)[self.variable]
+
+    def control(self, interpolation: str = "rectilinear", at: Any = None) -> Any:
+        """The causal control path of every subject, cut at the decision time `at` if one is given."""
+        from irregular_data.paths import cohort_control  # Imports torch, which reading does not need.
+
+        return cohort_control(self, interpolation, at)
 
     def take(self, positions: Int[np.ndarray, " kept"]) -> Cohort:
         """The subjects at these positions, which should rise."""

@@ -1,0 +1,106 @@
+"""The one path from tables of events to a cohort."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from jaxtyping import Int
+
+from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.errors import DataError
+from irregular_data.readers.ids import unite
+from irregular_data.readers.intake import Intake
+from irregular_data.readers.options import Options
+from irregular_data.readers.rows import Rows, join, select
+from irregular_data.readers.settle import Settler
+from irregular_data.readers.subjects import persons, static_features, with_follow_up
+from irregular_data.readers.table import Table
+from irregular_data.variables import Variable
+
+BLOCK_ROWS = 1 << 17  # Sorted at once: few enough to stay in cache, and to keep scratch memory small.
+
+
+def assemble(tables: Iterable[Table], options: Options, audit: Counter[str] | None = None) -> Cohort:
+    """Validate the tables' rows. `audit` is where the tables' maker counts what it leaves out."""
+    intake = Intake(options, Counter() if audit is None else audit)
+    for table in tables:
+        intake.add(table)
+    if not any(map(len, intake.ids)):
+        raise DataError(f"{intake.source or 'The source'} has no row with a value. Check the file and the names given.")
+    subjects, positions = unite(intake.ids)
+    variables, features = intake.catalogue.variables()
+    for timed, static, position in zip(intake.timed, intake.static, positions, strict=True):
+        timed["subject"], static["subject"] = position[timed["subject"]], position[static["subject"]]
+    del timed, table  # Each batch is freed as soon as its subjects are settled.
+
+    settler = Settler(intake.source, subjects, variables, intake.times.clock, options, intake.audit)
+    events, counts, last = _events(intake, settler)
+    cohort = Cohort(
+        subjects=subjects,
+        variables=variables,
+        clock=intake.times.clock,
+        offsets=offsets_of(counts),
+        time=events["time"],
+        variable=events["variable"],
+        value=events["value"],
+        static=static_features(_recoded(join(intake.static), features, intake), features, subjects, intake),
+        last=last,
+        reported=events.get("reported"),
+        person=persons(subjects, intake),
+    )
+    if options.follow_up is not None:
+        cohort = with_follow_up(cohort, intake)
+    return replace(cohort, audit={cause: count for cause, count in sorted(intake.audit.items()) if count})
+
+
+def _recoded(rows: Rows, variables: tuple[Variable, ...], intake: Intake) -> Rows:
+    rows["variable"] = intake.catalogue.positions(variables)[rows["variable"]]
+    rows["value"] = intake.catalogue.coded(rows, variables) + 0.0  # Turns -0.0 into 0.0, which it ties with.
+    rows.pop("word", None)
+    return rows
+
+
+def _events(intake: Intake, settler: Settler) -> tuple[Rows, Int[np.ndarray, " subjects"], np.ndarray]:
+    """Every event in order, each subject's count of them, and its last time."""
+    size = len(settler.subjects)
+    counts, last = np.zeros(size, np.int64), np.full(size, np.nan)
+    # A row gives at most a start and a stop. Pages that are never written take no memory.
+    stops = intake.options.max_hold or any("end" in rows for rows in intake.timed)
+    room = sum(len(rows["time"]) for rows in intake.timed) * (2 if stops else 1)
+    events: Rows = {"time": np.empty(room), "variable": np.empty(room, np.int16), "value": np.empty(room)}
+    if any("reported" in rows for rows in intake.timed):
+        events["reported"] = np.empty(room)
+    filled = 0
+    for rows in _blocks(intake.timed, size):
+        rows["time"] += 0.0
+        for name in rows.keys() & {"time", "end", "reported"}:
+            np.fmax.at(last, rows["subject"], rows[name])
+        rows = settler.settle(_recoded(rows, settler.variables, intake))
+        counts += np.bincount(rows["subject"], minlength=size)
+        for name, array in events.items():
+            array[filled : filled + len(rows["time"])] = rows.get(name, rows["time"])
+        filled += len(rows["time"])
+    return select(events, slice(filled)), counts, last
+
+
+def _blocks(batches: list[Rows], subjects: int) -> Iterator[Rows]:
+    """The rows again, in blocks of whole subjects in order. Empties `batches` to free them on the way."""
+    counts = sum((np.bincount(rows["subject"], minlength=subjects) for rows in batches), np.zeros(subjects, np.int64))
+    found, block_of = np.unique(offsets_of(counts)[:-1] // BLOCK_ROWS, return_inverse=True)
+    block_of = block_of.astype(np.min_scalar_type(len(found)))  # NumPy sorts small integers in linear time.
+    pieces: list[list[Rows]] = [[] for _ in found]
+    while batches:
+        rows = batches.pop(0)
+        block = block_of[rows["subject"]]
+        if (block[1:] < block[:-1]).any():
+            rows = select(rows, block.argsort(kind="stable"))
+        for piece, (first, end) in zip(pieces, pairwise(offsets_of(np.bincount(block))), strict=False):
+            if end > first:
+                piece.append(select(rows, slice(first, end)))
+    while pieces:
+        if piece := pieces.pop(0):
+            yield join(piece)

@@ -1,0 +1,199 @@
+"""Parse and check tables of events, one batch at a time, keeping only compact rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Int
+
+from irregular_data.readers.catalogue import Catalogue
+from irregular_data.readers.ids import read_ids
+from irregular_data.readers.names import key, matches
+from irregular_data.readers.numbers import BOUND, Cells, cells, parse
+from irregular_data.readers.options import Options
+from irregular_data.readers.rows import Rows, column, select
+from irregular_data.readers.table import Table, fit, labels
+from irregular_data.readers.times import Times
+
+DOSES = ("bolus", "rate")
+
+
+class Intake:
+    """Takes tables with a subject, time, variable and value, and maybe an end, reported, person and unit."""
+
+    def __init__(self, options: Options, audit: Counter[str]) -> None:
+        self.options = options
+        self.catalogue = Catalogue(options)
+        self.times = Times(options)
+        self.audit = audit
+        self.sources: dict[str, None] = {}
+        # One of each for every batch. Its rows index its own ids, until all are known.
+        self.ids: list[pa.Array] = []
+        self.timed: list[Rows] = []
+        self.static: list[Rows] = []
+        self.persons: list[tuple[pa.Array, pa.Array]] = []  # Pairs of a subject and its person.
+        self._count = 0
+
+    @property
+    def source(self) -> str:
+        """For errors that no single row is to blame for."""
+        names = list(self.sources)
+        return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
+
+    def add(self, table: Table) -> None:
+        self.sources[table.source] = None
+        values = cells(table, "value", self.options)
+        named = values.filled
+        if not named.all():  # An empty cell still shows that its subject exists; a note below the table does not.
+            named = named | np.all([table.filled(name) for name in ("subject", "time", "variable")], axis=0)
+            self.audit["rows with no value"] += int((~named).sum())
+            table = table.where(named)
+            values = Cells(values.number[named], None if values.word is None else values.word[named], values.words)
+        subject, ids = read_ids(table, "subject")
+        rows = {"subject": subject, "time": self.times.read(table, "time"), "value": values.number}
+        rows["variable"], keep = self._variables(table, np.isnan(rows["time"]), values.filled)
+        kind = np.array([self.catalogue.kind(entry.name) for entry in self.catalogue.entries])
+        if values.word is not None:
+            rows["word"] = values.word
+            keep &= self._bounds(table, rows, values.words, keep & _of(kind, rows, "auto", "continuous", "positive"))
+        if "unit" in table:
+            keep &= self._units(table, rows, keep)
+        if self.options.ties == "row_order":
+            rows["position"] = self._count + np.arange(len(table))
+            self._count += len(table)
+        if "person" in table:
+            person, persons = read_ids(table, "person")
+            pairs = np.array(list(_firsts(subject.astype(np.int64) * len(persons) + person)), np.int64)
+            self.persons.append((ids.take(subject[pairs]), persons.take(person[pairs])))
+
+        table, rows = table.where(keep), select(rows, keep)
+        rows |= {name: self.times.read(table, name) for name in ("end", "reported") if name in table}
+        self._check(table, rows, kind)
+        self._note(table, rows, kind, values.words)
+        untimed = np.isnan(rows["time"])
+        self.ids.append(ids)
+        self.timed.append(select(rows, ~untimed))
+        self.static.append(select(rows, untimed))
+
+    def _variables(
+        self, table: Table, untimed: Bool[np.ndarray, " rows"], filled: Bool[np.ndarray, " rows"]
+    ) -> tuple[Int[np.ndarray, " rows"], Bool[np.ndarray, " rows"]]:
+        """Each row's entry in the catalogue, and whether the row is kept."""
+        codes, names = labels(table["variable"])
+        counts = np.bincount(codes, minlength=len(names))
+        entry, keeps = np.zeros(len(names), np.int32), np.ones((len(names), 2), bool)
+        for code in np.flatnonzero(counts):
+            if not names[code]:
+                table.refuse(codes == code, "the value {value!r} has no variable. Name it, or remove the row.")
+            entry[code] = self.catalogue.enter(names[code])
+            keeps[code] = self.catalogue.keeps(self.catalogue.entries[entry[code]].name)
+        keep = filled if keeps.all() else filled & keeps[codes, untimed.view(np.int8)]
+        self.audit["rows with no value"] += len(filled) - int(np.count_nonzero(filled))
+        self.audit["rows of variables not asked for"] += int(np.count_nonzero(filled) - np.count_nonzero(keep))
+        return entry.astype(np.min_scalar_type(entry.max()))[codes], keep
+
+    def _bounds(
+        self, table: Table, rows: Rows, words: pa.Array, measured: Bool[np.ndarray, " rows"]
+    ) -> Bool[np.ndarray, " rows"]:
+        """Read results such as <0.5 as the `censored` option says. Returns the rows to keep."""
+        rule = self.options.censored
+        if rule is None:
+            return np.ones(len(table), bool)
+        word = np.where(measured, rows["word"], -1)
+        limit = parse(table, pc.replace_substring_regex(words, f"^{BOUND}", ""), word, self.options)
+        limit[fit(words, "[<≤].*")] *= 0.5 if rule == "half" else 1
+        value = np.append(limit, np.nan)[word]
+        bounded = ~np.isnan(value)
+        rows["value"], rows["word"] = np.where(bounded, value, rows["value"]), np.where(bounded, -1, rows["word"])
+        self.audit[f"bounds such as <0.5 (censored={rule!r})"] += int(bounded.sum())
+        return ~bounded | (rule != "omit")
+
+    def _units(self, table: Table, rows: Rows, keep: Bool[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        """Convert what `convert` covers, and note every other unit. Returns the rows to keep."""
+        codes, units = labels(table["unit"])
+        pair = np.where(keep, rows["variable"].astype(np.int64) * len(units) + codes, -1)
+        for row in _firsts(pair):
+            entry, unit = self.catalogue.entries[rows["variable"][row]], units[codes[row]]
+            if not (keep[row] and unit):
+                continue
+            rules = [self.options.convert[name] for name in matches(entry.name, self.options.convert)]
+            factors = {key(other): factor for rule in rules for other, factor in rule.items()}
+            if key(unit) not in factors:
+                entry.units.setdefault(unit, table.place(row))
+                continue
+            these, factor = pair == pair[row], factors[key(unit)]
+            if factor is None:
+                keep = keep & ~these
+                self.audit["rows left out for their unit"] += int(these.sum())
+            else:
+                value = rows["value"] = rows["value"].copy()
+                value[these] = factor(value[these]) if callable(factor) else factor * value[these]
+        return keep
+
+    def _check(self, table: Table, rows: Rows, kind: np.ndarray) -> None:
+        time, value = rows["time"], rows["value"]
+        role = np.array([entry.name in self.options.kinds for entry in self.catalogue.entries])
+        table.refuse(
+            np.isnan(time) & role[rows["variable"]],
+            "{variable!r} is {value!r} with no time. Outcomes and treatments need one: add it, or remove the row.",
+        )
+        infinite = np.isinf(value) | (np.isnan(value) & (column(rows, "word") < 0))
+        table.refuse(infinite, "{variable!r} is {value!r}. Give a finite number, or leave the cell empty.")
+        if (negative := value < 0).any():
+            table.refuse(
+                negative & _of(kind, rows, *DOSES),
+                "the dose of {variable!r} is {value!r}. A dose cannot be negative: correct the row.",
+            )
+            table.refuse(
+                negative & _of(kind, rows, "positive"),
+                "{variable!r} is {value!r}, but is declared 'positive'. Correct it, or declare it 'continuous'.",
+            )
+        if "binary" in kind:
+            table.refuse(
+                _of(kind, rows, "binary") & (np.abs(value - 0.5) != 0.5) & ~np.isnan(value),
+                "{variable!r} is {value!r}, but is declared 'binary'. Code it as 0 or 1.",
+            )
+        if "end" in rows:
+            table.refuse(rows["end"] < time, "{variable!r} ends at {end}, before its start at {time}. Correct the row.")
+            table.refuse(
+                (rows["end"] > time) & _of(kind, rows, "choice"),
+                "the choice {variable!r} ends at {end}, and what holds after that is unknown. Leave its end empty, and "
+                "add a row for the category that follows.",
+            )
+        if "reported" in rows:
+            self.audit["report times moved up to the measurement"] += int((rows["reported"] < time).sum())
+
+    def _note(self, table: Table, rows: Rows, kind: np.ndarray, words: pa.Array | None) -> None:
+        """Tell the catalogue what these rows show, and renumber their words as it does."""
+        entries, variable = self.catalogue.entries, rows["variable"]
+        untimed, numeric = np.isnan(rows["time"]), ~np.isnan(rows["value"])
+        for index in np.flatnonzero(np.bincount(variable[~untimed])):
+            entries[index].timed = True
+        for row in _firsts(variable, untimed):
+            entries[variable[row]].untimed = entries[variable[row]].untimed or table.place(row)
+        for index in np.flatnonzero(np.bincount(variable[numeric])):
+            entries[index].has_numbers = True
+            if kind[index] in ("choice", "category"):
+                entries[index].numbers.update(np.unique(rows["value"][numeric & (variable == index)]).tolist())
+        if words is not None:
+            spelt, known = words.to_pylist(), self.catalogue.words
+            renumbered = np.full(len(spelt) + 1, -1, np.int32)
+            for row in _firsts(variable.astype(np.int64) * len(spelt) + rows["word"], ~numeric):
+                word = spelt[rows["word"][row]]
+                entries[variable[row]].words.setdefault(word, table.place(row))
+                renumbered[rows["word"][row]] = known.setdefault(word, len(known))
+            rows["word"] = renumbered[rows["word"]]
+
+
+def _of(kind: np.ndarray, rows: Rows, *kinds: str) -> Bool[np.ndarray, " rows"]:
+    return np.isin(kind, kinds)[rows["variable"]]
+
+
+def _firsts(keys: Int[np.ndarray, " rows"], among: Bool[np.ndarray, " rows"] | None = None) -> Iterator[int]:
+    """The first row with each key."""
+    rows = np.arange(len(keys)) if among is None else np.flatnonzero(among)
+    return iter(rows[np.unique(keys[rows], return_index=True)[1]].tolist())

@@ -1,0 +1,113 @@
+"""The options that every reader shares. docs/data.md describes them."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from irregular_data.clock import Clock
+from irregular_data.errors import DataError, require_known
+from irregular_data.variables import OUTCOME_KINDS, TREATMENT_KINDS
+
+Outcomes = str | Iterable[str] | Mapping[str, str]
+Names = str | Iterable[str] | None
+
+TIES = ("measurements_first", "treatments_first", "row_order")
+
+
+@dataclass
+class Options:
+    outcomes: Any  # Becomes a mapping from name to kind.
+    treatments: Any
+    time_unit: str
+    covariates: Any = None  # Becomes a list, or stays None to keep every other variable.
+    static: Any = None
+    categorical: Any = ()
+    follow_up: Any = None
+    units: Mapping[str, str] = field(default_factory=dict)
+    convert: Mapping[str, Mapping[str, float | Callable[[Any], Any] | None]] = field(default_factory=dict)
+    ties: str = TIES[0]
+    max_hold: Any = None  # Becomes a mapping from rate to duration.
+    missing: Any = ()
+    censored: str | None = None
+    decimal: str | None = None
+    dayfirst: bool | None = None
+    time_format: str | None = None
+    encoding: str = "utf-8"
+    sheet: str | int = 0
+
+    @classmethod
+    def of(cls, reader: Callable[..., Any], **given: Any) -> Options:
+        """Check what was passed to `reader`. An option given as None takes its default."""
+        own = [name for name in inspect.signature(reader).parameters if name != "options"]
+        for name in given:
+            if name not in cls.__dataclass_fields__:
+                require_known("option", name, list(dict.fromkeys([*own[1:], *cls.__dataclass_fields__])))
+        required = dict.fromkeys(["outcomes", "treatments", "time_unit"])
+        chosen: dict[str, Any] = required | {name: value for name, value in given.items() if value is not None}
+        return cls(**chosen)
+
+    def __post_init__(self) -> None:
+        clock = Clock(self.time_unit)
+        self.treatments = self.treatments or {}
+        for name, example in [("treatments", "'rate'"), ("units", "'mL/h'"), ("convert", "{'mL/min': 60}")]:
+            if not isinstance(value := getattr(self, name), Mapping):
+                raise DataError(f"{name}={value!r} must be a mapping, such as {{'pressor': {example}}}.")
+        if not isinstance(self.outcomes, Mapping):
+            self.outcomes = dict.fromkeys(_listed(self.outcomes) or [], "auto")
+        if not self.outcomes:
+            raise DataError("No outcome is named. Give at least one, such as outcomes=['map'].")
+        self.outcomes = _kinds("outcome", self.outcomes, OUTCOME_KINDS)
+        self.treatments = _kinds("treatment", self.treatments, TREATMENT_KINDS)
+        self.covariates, self.static = _listed(self.covariates), _listed(self.static)
+        self.categorical, self.missing = _listed(self.categorical), _listed(self.missing)
+        for name, count in Counter([*self.kinds, *self.treatments.keys() & self.outcomes, *self.features]).items():
+            if count > 1:
+                raise DataError(f"{name!r} has two roles. Name it as one of outcome, treatment and covariate.")
+        for name in self.kinds.keys() & self.categorical:
+            raise DataError(f"categorical= lists {name!r}, which has a kind already. List only covariates and static.")
+
+        require_known("ties", self.ties, TIES)
+        require_known("censored", self.censored, ("limit", "half", "omit", None))
+        require_known("decimal", self.decimal, (".", ",", None))
+        require_known("dayfirst", self.dayfirst, (True, False, None))
+        for name, factors in self.convert.items():
+            if name not in self.units or not isinstance(factors, Mapping):
+                raise DataError(f"convert= needs units={{{name!r}: ...}} to convert to, and a factor per other unit.")
+
+        rates = [name for name, kind in self.treatments.items() if kind == "rate"]
+        if not isinstance(self.max_hold, Mapping):
+            self.max_hold = {} if self.max_hold is None else dict.fromkeys(rates, self.max_hold)
+        self.max_hold = {name: clock.duration(hold, "max_hold") for name, hold in self.max_hold.items()}
+        for name, hold in self.max_hold.items():
+            require_known("rate in max_hold", name, rates)
+            if hold == 0:
+                raise DataError(f"max_hold is 0 for {name!r}, so it would never run. Give a longer time, or None.")
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return self.outcomes | self.treatments
+
+    @property
+    def features(self) -> list[str]:
+        return list(dict.fromkeys([*(self.covariates or []), *(self.static or [])]))
+
+    @property
+    def declared(self) -> list[str]:
+        return [*self.kinds, *self.features]
+
+
+def _listed(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    return list(dict.fromkeys(map(str, names if several else [names])))
+
+
+def _kinds(role: str, kinds: Mapping[Any, str], valid: tuple[str, ...]) -> dict[str, str]:
+    for name, kind in kinds.items():
+        require_known(f"kind of the {role} {name!r}:", kind, valid)
+    return {str(name): kind for name, kind in kinds.items()}

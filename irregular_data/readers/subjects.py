@@ -1,0 +1,92 @@
+"""What a cohort holds once per subject: static features, persons and follow-up."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError
+from irregular_data.readers.ids import as_text, find, unite
+from irregular_data.readers.intake import Intake
+from irregular_data.readers.rows import Rows
+from irregular_data.readers.settle import shown
+from irregular_data.readers.sources import Wanted, whole
+from irregular_data.readers.table import Table, labels
+from irregular_data.variables import Variable
+
+
+def static_features(rows: Rows, features: tuple[Variable, ...], subjects: NDArray[Any], intake: Intake) -> pd.DataFrame:
+    cell = (rows["subject"], rows["variable"])
+    grid = np.full((len(subjects), len(features)), np.nan)
+    grid[cell] = rows["value"]
+    for row in np.flatnonzero(grid[cell] != rows["value"])[:1]:
+        subject, feature = rows["subject"][row], rows["variable"][row]
+        one, two = (shown(features[feature], value) for value in (rows["value"][row], grid[subject, feature]))
+        raise DataError(
+            f"{intake.source}, subject {subjects[subject]}: the static feature {features[feature].name!r} is both "
+            f"{one} and {two}. Keep one value, or make it a covariate with times."
+        )
+    intake.audit["repeats of a static value"] += len(rows["value"]) - int(np.count_nonzero(~np.isnan(grid)))
+    columns = {
+        feature.name: pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), list(feature.categories))
+        if feature.kind == "category"
+        else values
+        for feature, values in zip(features, grid.T, strict=True)
+    }
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(subjects)))
+
+
+def persons(subjects: NDArray[Any], intake: Intake) -> NDArray[Any] | None:
+    if not intake.persons:
+        return None
+    owners, names = zip(*intake.persons, strict=True)
+    subject = pc.index_in(pa.concat_arrays(owners), as_text(subjects)).to_numpy()
+    ids, parts = unite(names)
+    stated, person = np.concatenate(parts), np.full(len(subjects), -1)
+    person[subject] = stated
+    for row in np.flatnonzero(person[subject] != stated)[:1]:
+        raise DataError(
+            f"{intake.source}: subject {subjects[subject[row]]} belongs to the persons {ids[stated[row]]} and "
+            f"{ids[person[subject[row]]]}. Give each episode an id of its own."
+        )
+    for subject in subjects[person < 0][:1]:
+        raise DataError(f"{intake.source}: subject {subject} has no person. Add the column to a table that it is in.")
+    return ids[person]
+
+
+def with_follow_up(cohort: Cohort, intake: Intake) -> Cohort:
+    """Subjects that the table omits, and its empty cells, get first row to last."""
+    table = intake.options.follow_up
+    if not isinstance(table, Table):
+        wanted = Wanted({name: name for name in ("subject", "start", "stop")}, {"reason": "reason"})
+        table = whole(table, wanted, intake.options)
+        table = replace(table, source=f"follow_up ({table.source})")
+    table = table.where(np.any([table.filled(name) for name in table.columns], axis=0))
+    subject = find(table, "subject", as_text(cohort.subjects))
+    known = subject >= 0
+    if not known.any():
+        table.refuse(~known, f"no subject of this table has events. Use their ids, such as {cohort.subjects[0]}.")
+    intake.audit["follow-up rows of subjects with no events"] += int((~known).sum())
+    table, subject = table.where(known), subject[known]
+    table.refuse(np.bincount(subject)[subject] > 1, "the subject has several rows. Give each episode its own id.")
+
+    first = np.full(len(cohort), np.nan)
+    first[cohort.counts > 0] = cohort.time[cohort.offsets[:-1][cohort.counts > 0]]
+    start, stop = np.full((2, len(cohort)), np.nan)
+    start[subject], stop[subject] = intake.times.read(table, "start"), intake.times.read(table, "stop")
+    table.refuse((stop < start)[subject], "follow-up stops at {stop}, before its start at {start}. Correct the row.")
+    start = np.where(np.isnan(start), np.fmin(first, stop), start)
+    stop = np.where(np.isnan(stop), np.fmax(cohort.last, start), stop)
+    reason = np.full(len(cohort), None, object)
+    if "reason" in table:
+        codes, words = labels(table["reason"])
+        reason[subject] = np.array([word or None for word in words], object)[codes]
+    frame = pd.DataFrame({"start": start, "stop": stop, "reason": pd.Series(reason, dtype=object)})
+    return replace(cohort, follow_up=frame, clock=intake.times.clock)

@@ -1,0 +1,120 @@
+"""A batch of rows from one source, as Arrow columns that still hold what the source held."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool, Int
+
+from irregular_data.errors import DataError
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    columns: dict[str, pa.Array]
+    rows: Int[np.ndarray, " rows"]  # Counted from 1, below the header.
+    # What the source has shown so far of how it writes numbers and dates. Its batches share this.
+    habits: set[str] = field(default_factory=set)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, column: str) -> pa.Array:
+        return self.columns[column]
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.columns
+
+    def take(self, positions: Int[np.ndarray, " kept"]) -> Table:
+        columns = {name: column.take(positions) for name, column in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[positions])
+
+    def where(self, keep: Bool[np.ndarray, " rows"]) -> Table:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def with_columns(self, **columns: Any) -> Table:
+        """Add or replace columns, given as arrays or as one text for every row."""
+        return replace(self, columns=self.columns | {name: self._column(new) for name, new in columns.items()})
+
+    def filled(self, column: str) -> Bool[np.ndarray, " rows"]:
+        """Which cells are neither null nor blank."""
+        if self[column].type in (pa.float64(), pa.int64()) or pa.types.is_temporal(self[column].type):
+            return ~flags(self[column].is_null(nan_is_null=True))
+        codes, values = distinct(self[column])
+        return (pc.binary_length(trimmed(values)).to_numpy() > 0)[codes]
+
+    def cell(self, column: str, position: int) -> Any:
+        return self[column][position].as_py()
+
+    def place(self, position: int) -> str:
+        subject = self.cell("subject", position) if "subject" in self else None
+        return f"{self.source}, row {self.rows[position]}" + ("" if subject in (None, "") else f" (subject {subject})")
+
+    def refuse(self, bad: Bool[np.ndarray, " rows"], problem: str | Callable[[int], str]) -> None:
+        """Raise if any row is bad. A text may quote the first one's cells, as in "{value!r}"."""
+        if not bad.any():
+            return
+        first, others = int(bad.argmax()), int(bad.sum()) - 1
+        if isinstance(problem, str):
+            message = problem.format_map({name: self.cell(name, first) for name in self.columns})
+        else:
+            message = problem(first)
+        raise DataError(f"{self.place(first)}: {message}" + (f" ({others:,} more like it.)" if others else ""))
+
+    def _column(self, values: Any) -> pa.Array:
+        if isinstance(values, str):
+            return pa.DictionaryArray.from_arrays(np.zeros(len(self), np.int32), [values])
+        return to_arrow(values)
+
+
+def to_arrow(values: Any) -> pa.Array:
+    """A column of any library as one Arrow array. Python objects of mixed types become text."""
+    if isinstance(values, pd.Series | np.ndarray):
+        if isinstance(values, pd.Series) and isinstance(values.dtype, pd.CategoricalDtype):
+            codes = values.array.codes
+            return pa.DictionaryArray.from_arrays(codes, to_arrow(values.array.categories.to_series()), mask=codes < 0)
+        if values.dtype == object and pd.api.types.infer_dtype(values) != "string":
+            values = pa.array([str(value) for value in values], pa.string(), mask=np.asarray(pd.isna(values)))
+        else:
+            values = pa.array(values, from_pandas=True)
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def distinct(column: pa.Array) -> tuple[Int[np.ndarray, " rows"], pa.Array]:
+    """Each row's position among the column's distinct values, which end with a null.
+
+    Parsing those in place of the rows is what makes text cheap.
+    """
+    if pa.types.is_null(column.type) or pa.types.is_string_view(column.type):
+        column = column.cast(pa.string())
+    encoded = column.dictionary_encode()
+    values, codes = encoded.dictionary, encoded.indices
+    if codes.null_count:
+        codes = codes.cast(pa.int32()).fill_null(len(values))
+    return codes.to_numpy(), pa.concat_arrays([values, pa.nulls(1, values.type)])
+
+
+def trimmed(values: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+
+
+def labels(column: pa.Array) -> tuple[Int[np.ndarray, " rows"], list[str]]:
+    """Each row's position in a list of texts. A null is the empty text."""
+    codes, values = distinct(column)
+    return codes, trimmed(values).to_pylist()
+
+
+def flags(values: pa.Array) -> Bool[np.ndarray, " rows"]:
+    return values.to_numpy(zero_copy_only=False)
+
+
+def fit(words: pa.Array, pattern: str) -> Bool[np.ndarray, " words"]:
+    """Which words are wholly of this pattern."""
+    return flags(pc.match_substring_regex(words, f"^(?:{pattern})$"))
