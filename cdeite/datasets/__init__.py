@@ -2,7 +2,20 @@
 
 from cdeite.datasets.feedback_loop import feedback
 from cdeite.datasets.intensive_care import icu
+from cdeite.datasets.ode_systems import cardiovascular, dexamethasone, pendulum
 from cdeite.datasets.rheumatology import outpatients
 from cdeite.datasets.simulation import Simulation
+from cdeite.datasets.tumour_care import tumour
+from cdeite.datasets.tumour_growth import MAX_VOLUME
 
-__all__ = ["Simulation", "feedback", "icu", "outpatients"]
+__all__ = [
+    "MAX_VOLUME",
+    "Simulation",
+    "cardiovascular",
+    "dexamethasone",
+    "feedback",
+    "icu",
+    "outpatients",
+    "pendulum",
+    "tumour",
+]

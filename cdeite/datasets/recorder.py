@@ -21,16 +21,17 @@ Times = Values | float
 
 @dataclass
 class Table:
-    """Rows added a batch at a time, in time order for each subject."""
+    """Rows added a batch at a time."""
 
     batches: list[dict[str, Any]] = field(default_factory=list)
 
     def add(self, **columns: Any) -> None:
         self.batches.append(dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True)))
 
-    def by_subject(self) -> dict[str, np.ndarray]:
+    def by_subject(self, time: str) -> dict[str, np.ndarray]:
+        """The columns, sorted by subject and then by the column `time`. Ties stay as they were added."""
         columns = {name: np.concatenate([batch[name] for batch in self.batches]) for name in self.batches[0]}
-        order = columns["subject"].argsort(kind="stable")
+        order = np.lexsort((columns[time], columns["subject"]))
         return {name: column[order] for name, column in columns.items()}
 
 
@@ -46,10 +47,7 @@ class Recorder:
     ) -> None:
         """A stretch of constant observation intensity, and what was measured at its end."""
         self._event(subject, stop, variable, value)
-        if np.any(start < stop):  # The measurements on admission are certain, and have no intensity.
-            self.intensity.add(
-                subject=subject, variable=variable, start=start, stop=stop, intensity=intensity, value=value
-            )
+        self.intensity.add(subject=subject, variable=variable, start=start, stop=stop, intensity=intensity, value=value)
 
     def treat(
         self,
@@ -81,7 +79,7 @@ class Recorder:
         self, static: Mapping[str, Any], end: Values, at: Values, horizon: float, plans: dict[str, Plan], oracle: Oracle
     ) -> Simulation:
         """Follow-up runs from 0 to `end`. The cohort declares every variable and category, however small it is."""
-        events, subjects = self.events.by_subject(), np.arange(len(end))
+        events, subjects = self.events.by_subject("time"), np.arange(len(end))
         offsets = offsets_of(np.bincount(events["subject"], minlength=len(end)))
         cohort = Cohort(
             subjects=subjects,
@@ -97,6 +95,7 @@ class Recorder:
         )
         decisions = dict(zip(subjects[at < end].tolist(), at[at < end].tolist(), strict=True))
         propensity, intensity = self._frame(self.propensity), self._frame(self.intensity)
+        intensity = intensity[intensity["stop"] > 0].reset_index(drop=True)  # Everyone is measured at time 0.
         return Simulation(cohort, horizon, plans, decisions, propensity, intensity, oracle)
 
     def _event(self, subject: Subjects, time: Times, variable: int, value: Values) -> None:
@@ -106,5 +105,5 @@ class Recorder:
         )
 
     def _frame(self, table: Table) -> pd.DataFrame:
-        columns, names = table.by_subject(), [variable.name for variable in self.variables]
+        columns, names = table.by_subject("stop"), [variable.name for variable in self.variables]
         return pd.DataFrame(columns | {"variable": pd.Categorical.from_codes(columns["variable"], names)}, copy=False)

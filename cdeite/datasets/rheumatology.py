@@ -50,7 +50,7 @@ def outpatients(
     care = Care((0, 0, 0), partial(_watch, informativeness), _treat, confounding, at_visits=True)
     recorder, oracle = run(body, care, np.c_[(age - 56) / 12, male], end, rng, seed)
     # The first visit after a date drawn in advance, which is known as soon as it happens.
-    events, at = recorder.events.by_subject(), end.copy()
+    events, at = recorder.events.by_subject("time"), end.copy()
     later = events["time"] >= due[events["subject"]]
     np.minimum.at(at, events["subject"][later], events["time"][later])
     static = {"age": age, "sex": pd.Categorical.from_codes(male.astype(int), ["female", "male"])}

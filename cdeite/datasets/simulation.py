@@ -114,8 +114,8 @@ class Simulation:
         return np.where(elapsed > 0, np.append(rows["intensity"], 0)[row], 0)
 
     def _window(self, prefix: str, subject: ArrayLike, start: ArrayLike, stop: ArrayLike) -> Float[np.ndarray, "..."]:
-        if not (np.asarray(start) <= np.asarray(stop)).all():
-            raise DataError("A window stops before it starts, or has a missing end. Give start <= stop.")
+        if (np.asarray(start) > np.asarray(stop)).any():
+            raise DataError("A window stops before it starts. Give start <= stop.")
         total = np.zeros(np.broadcast(subject, start, stop).shape)
         for _, rows in self.propensity.groupby("variable", observed=True):
             hazard = rows[f"{prefix}intensity"].to_numpy()
@@ -130,7 +130,9 @@ class Simulation:
     ) -> tuple[Int[np.ndarray, "..."], Float[np.ndarray, "..."]]:
         """The first row that has not stopped before `time`, and how much of it the subject has been through."""
         locate(self.cohort, np.unique(subject).tolist(), "subject")
-        subject, time = np.broadcast_arrays(subject, np.nan_to_num(np.asarray(time, float), nan=np.nan))
+        if np.isnan(time).any():
+            raise DataError("A time is missing (NaN). Give a number for every subject asked about.")
+        subject, time = np.broadcast_arrays(subject, np.nan_to_num(time))  # Infinities become finite.
         # Complex numbers sort by their real part and then their imaginary part, so this needs no loop over subjects.
         row = np.searchsorted(rows["subject"].to_numpy() + 1j * rows["stop"].to_numpy(), subject + 1j * time)
         elapsed = np.maximum(time - np.append(rows["start"], 0)[row], 0)
@@ -153,3 +155,17 @@ def shocks(seed: int, decision: Decision, after: After, width: int) -> Float[np.
     subjects = decision.cohort.subjects
     generators = [np.random.default_rng([seed, 1, bits]) for bits in after.view(np.uint64).tolist()]
     return np.stack([rng.normal(size=(subjects.max(initial=0) + 1, width))[subjects] for rng in generators], axis=1)
+
+
+def whole_course(decision: Decision, plan: Treatments) -> pd.DataFrame:
+    """The doses in each history and then in its plan, on the table's clock. `row` is a position in `decision`."""
+    past = decision.history.where(decision.history.is_treatment)
+    row = np.repeat(np.arange(len(decision)), np.diff(plan.offsets))
+    return pd.DataFrame(
+        {
+            "row": np.r_[past.owner, row],
+            "time": np.r_[past.time, decision.at[row] + plan.time],
+            "variable": np.r_[past.variable, plan.variable],
+            "value": np.r_[past.value, plan.value],
+        }
+    )

@@ -1,0 +1,177 @@
+"""Scores for forecasts and effects against the truth.
+
+Each takes results (Datasets) or DataArrays, and matches them by label in any order. It returns a float,
+or a DataArray over the dimensions named in `keep`. A NaN in the truth is a missing target and is left
+out; a NaN in the prediction makes the score NaN.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from irregular_data.errors import DataError, require_known
+
+__all__ = ["coverage", "normalised_rmse", "regret", "rmse", "root_pehe", "timing_accuracy", "treatment_accuracy"]
+
+Result = xr.Dataset | xr.DataArray
+Score = float | xr.DataArray
+Keep = str | Sequence[str]
+Best = Literal["lowest", "highest"]
+Options = Mapping[str, Sequence[str]]
+
+
+def rmse(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
+    """The root mean squared error of `mean`."""
+    estimate, target = _aligned(predicted, truth)
+    return _average((estimate - target) ** 2, target.notnull(), keep) ** 0.5
+
+
+def normalised_rmse(predicted: Result, truth: Result, *, scale: float, keep: Keep = ()) -> Score:
+    """`rmse` in per cent of `scale`. Tumour studies use `datasets.MAX_VOLUME`."""
+    if not 0 < scale < np.inf:
+        raise DataError(f"scale={scale!r} must be a positive number, such as the outcome's range.")
+    return 100 * rmse(predicted, truth, keep=keep) / scale
+
+
+def root_pehe(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
+    """The root of the precision in estimating heterogeneous effects: the `rmse` of two results of `effect`."""
+    if "plan" in predicted.dims:
+        raise DataError("root_pehe scores effects, but this has a 'plan' dimension. Pass the results of `effect`.")
+    return rmse(predicted, truth, keep=keep)
+
+
+def regret(predicted: Result, truth: Result, *, best: Best, keep: Keep = ()) -> Score:
+    """How much worse the plan predicted to be best truly is than the best plan, in the outcome's unit."""
+    estimate, cost = _costs(predicted, truth, best)
+    return _average(_chosen(estimate, cost) - cost.min("plan"), cost.notnull().all("plan"), keep)
+
+
+def treatment_accuracy(
+    predicted: Result,
+    truth: Result,
+    *,
+    best: Best,
+    options: Options | None = None,
+    tolerance: float = 0,
+    keep: Keep = (),
+) -> Score:
+    """How often the treatment predicted to be best is truly within `tolerance` of the best.
+
+    `options` maps each treatment to its plans, one for each timing, and a treatment is as good as its best
+    timing. By default each plan is a treatment.
+    """
+    estimate, cost = _costs(predicted, truth, best, options)
+    gap = _chosen(estimate, _best_of_own_treatment(cost, options)) - cost.min("plan")
+    return _share_within(gap, tolerance, cost, keep)
+
+
+def timing_accuracy(
+    predicted: Result,
+    truth: Result,
+    *,
+    best: Best,
+    options: Options | None = None,
+    tolerance: float = 0,
+    keep: Keep = (),
+) -> Score:
+    """How often the plan predicted to be best is truly within `tolerance` of the best timing of its own treatment.
+
+    `options` maps each treatment to its plans. By default all plans are timings of one treatment.
+    """
+    estimate, cost = _costs(predicted, truth, best, options)
+    own_best = _best_of_own_treatment(cost, options or {"treatment": cost["plan"].values.tolist()})
+    return _share_within(_chosen(estimate, cost - own_best), tolerance, cost, keep)
+
+
+def coverage(
+    predicted: xr.Dataset, truth: Result, *, of: Literal["draw", "mean"] | None = None, keep: Keep = ()
+) -> Score:
+    """The share of true values inside their intervals.
+
+    A forecast's `lower` and `upper` are checked against `draw`, or with `of="mean"` its `mean_lower` and
+    `mean_upper` against `mean`. An effect's `lower` and `upper` are checked against `mean`.
+    """
+    forecast = "plan" in predicted.coords
+    of = of or ("draw" if forecast else "mean")
+    require_known("target of these intervals", of, ["draw", "mean"] if forecast else ["mean"])
+    prefix = "mean_" if forecast and of == "mean" else ""
+    (lower, target), (upper, _) = (
+        _aligned(_pick(predicted, prefix + end), _pick(truth, of)) for end in ("lower", "upper")
+    )
+    inside = ((lower <= target) & (target <= upper)).where(lower.notnull() & upper.notnull())
+    return _average(inside, target.notnull(), keep)
+
+
+def _pick(result: Result, name: str) -> xr.DataArray:
+    if isinstance(result, xr.DataArray):
+        return result
+    require_known("variable of this result", name, list(result.data_vars))
+    return result[name]
+
+
+def _aligned(predicted: Result, truth: Result) -> tuple[xr.DataArray, xr.DataArray]:
+    """xarray would quietly drop labels that only one side has, and broadcast such dimensions."""
+    estimate, target = _pick(predicted, "mean"), _pick(truth, "mean")
+    if set(estimate.dims) != set(target.dims):
+        raise DataError(f"The prediction has dimensions {estimate.dims}, and the truth {target.dims}. Select to match.")
+    # A label that both were selected by must match too.
+    selected = [
+        name for name in ("subject", "plan", "after", "outcome") if name in estimate.coords and name in target.coords
+    ]
+    for dimension in dict.fromkeys([*estimate.dims, *selected]):
+        ours, theirs = (pd.Index(np.atleast_1d(array[dimension])) for array in (estimate, target))
+        if ours.equals(theirs):
+            continue
+        if unmatched := ours.symmetric_difference(theirs, sort=False).tolist():
+            raise DataError(f"Only one of prediction and truth has {dimension} {unmatched[:5]}. Ask both the same.")
+        if not (ours.is_unique and theirs.is_unique):
+            raise DataError(f"The labels of {dimension!r} repeat and differ in order. Give both the same order.")
+        target = target.sel({dimension: ours})
+    return estimate, target
+
+
+def _average(values: xr.DataArray, known: xr.DataArray, keep: Keep) -> Score:
+    keep = [keep] if isinstance(keep, str) else list(keep)
+    for dimension in keep:
+        require_known("dimension to keep", dimension, values.dims)
+    over = [dimension for dimension in values.dims if dimension not in keep]
+    score = values.where(known, 0).sum(over, skipna=False) / known.sum(over)
+    return score.transpose(*keep).rename(None) if keep else float(score)
+
+
+def _costs(
+    predicted: Result, truth: Result, best: Best, options: Options | None = None
+) -> tuple[xr.DataArray, xr.DataArray]:
+    """Predicted and true outcomes of the plans on offer, signed so that lower is better."""
+    require_known("best", best, ["lowest", "highest"])
+    estimate, target = _aligned(predicted, truth)
+    if "plan" not in estimate.dims:
+        raise DataError(f"Choosing needs a 'plan' dimension; got {estimate.dims}. Pass the results of `predict`.")
+    names = estimate["plan"].values.tolist()
+    offered = [plan for plans in options.values() for plan in plans] if options else names
+    for plan in offered:
+        require_known("plan", plan, names)
+        if offered.count(plan) > 1:
+            raise DataError(f"Plan {plan!r} is on offer twice. List it under one treatment.")
+    sign = 1 if best == "lowest" else -1
+    return sign * estimate.sel(plan=offered), sign * target.sel(plan=offered)
+
+
+def _chosen(estimate: xr.DataArray, values: xr.DataArray) -> xr.DataArray:
+    """`values` at the plan with the lowest estimate, the first if several tie."""
+    choice = estimate.fillna(np.inf).argmin(["plan"])
+    return values.isel(choice).drop_vars("plan").where(estimate.notnull().all("plan"))
+
+
+def _best_of_own_treatment(cost: xr.DataArray, options: Options | None) -> xr.DataArray:
+    lowest = cost.copy()
+    for plans in (options or {}).values():
+        lowest.loc[{"plan": list(plans)}] = cost.sel(plan=list(plans)).min("plan")
+    return lowest
+
+
+def _share_within(gap: xr.DataArray, tolerance: float, cost: xr.DataArray, keep: Keep) -> Score:
+    return _average((gap <= tolerance).where(gap.notnull()), cost.notnull().all("plan"), keep)
