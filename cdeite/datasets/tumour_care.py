@@ -68,7 +68,7 @@ def tumour(
         )
     growth = Growth(Tumours.draw(rng, subjects), (1e-8, np.inf) if trial else (0, MAX_VOLUME), seed)
     at = rng.integers(1, days if trial else min(days, 20), subjects).astype(float)
-    static: dict[str, Any] = {"type": pd.Categorical.from_codes(growth.tumours.kind, ["1", "2", "3"])}
+    static: dict[str, Any] = {"type": pd.Categorical.from_codes(growth.tumours.kind, ["I", "II", "III"])}
     unrelated = rng.normal(size=(subjects, 10))
     if sampling == "unrelated":
         static |= {f"x{index}": column for index, column in enumerate(unrelated.T)}
