@@ -1,0 +1,35 @@
+"""Individual treatment effects in continuous time, from irregular patient records.
+
+Names load on first use, so that reading records does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "irregular_data.cohort": ["Cohort"],
+    "irregular_data.errors": ["DataError"],
+    "irregular_data.plan": ["Plan"],
+    "irregular_data.readers": ["read_events", "read_visits"],
+    "solvers.brownian": ["Brownian"],
+    "solvers.choice": ["Solver"],
+    "solvers.control": ["Control"],
+    "solvers.dosing": ["schedule"],
+    "solvers.fields": ["MLPField", "SurpriseJump", "Terms"],
+    "solvers.solve": ["Solution", "SolverError", "solve"],
+}
+_MODULES = ["datasets", "metrics"]
+_HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = [*_HOME_OF, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"cdeite.{name}")
+    if name in _HOME_OF:
+        return getattr(import_module(_HOME_OF[name]), name)
+    raise AttributeError(f"module 'cdeite' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -47,6 +47,11 @@ class Sparse:
     def step(self) -> Int[Tensor, " entries"]:
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self))
 
+    @cached_property
+    def by_channel(self) -> tuple[Int[Tensor, " entries"], Int[Tensor, " entries"]]:
+        """The channels in rising order, and the entry that each came from."""
+        return self.channel.sort(stable=True)
+
     def entries(self, steps: Int[Tensor, " kept"]) -> tuple[Int[Tensor, " kept+1"], Int[Tensor, " total"]]:
         """The offsets that these steps have on their own, and where their entries lie here."""
         first = self.offsets.index_select(0, steps)
@@ -165,6 +170,10 @@ class Control:
     def knots(self) -> Float[Tensor, " batch+steps"]:
         return torch.cat([self.start, self.clock])
 
+    @cached_property
+    def durations(self) -> Float[Tensor, " steps"]:
+        return self.clock - self.knots[self.previous]
+
     @property
     def requires_grad(self) -> bool:
         return any(part.requires_grad for part in (self.moves.value, self.readings.value, self.inputs))
@@ -172,6 +181,28 @@ class Control:
     def knot(self, lanes: Int[Tensor, " rows"], taken: Int[Tensor, " rows"]) -> Int[Tensor, " rows"]:
         """The row of `knots` that these subjects reach after so many steps."""
         return torch.where(taken == 0, lanes, len(self) + self.offsets[lanes] + taken - 1)
+
+    def taken(
+        self, lanes: Int[Tensor, " rows"], times: Float[Tensor, " rows"], before: bool = False
+    ) -> Int[Tensor, " rows"]:
+        """How many steps these subjects have ended by these times, or strictly before them."""
+        first, lengths = self.offsets[lanes], self.lengths[lanes]
+        count = torch.zeros_like(lanes)
+        for bit in reversed(range(self.longest.bit_length())):
+            trial = torch.minimum(count + (1 << bit), lengths)
+            ends = self.clock.index_select(0, (first + trial - 1).clamp(min=0))
+            count = torch.where(ends < times if before else ends <= times, trial, count)
+        return count
+
+    def branch(
+        self, lanes: Int[Tensor, " rows"], taken: Int[Tensor, " rows"], times: Float[Tensor, " rows"]
+    ) -> Control:
+        """A side step from each of these knots to its time, which leaves the main path as it is."""
+        inside = times > self.knots[self.knot(lanes, taken)]
+        whole, _ = self.cut(lanes, taken, inside.long())
+        share = ((times[inside] - whole.start[inside]) / whole.durations).to(self.inputs.dtype)
+        moves = replace(whole.moves, value=whole.moves.value * share[whole.moves.step])
+        return replace(whole, clock=times[inside], moves=moves, readings=Sparse.empty(whole.steps, share))
 
     def select(self, lanes: Int[Tensor, " rows"]) -> Control:
         """These subjects, in this order."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from solvers.control import TIME
 from solvers.fields import Terms
@@ -20,6 +21,7 @@ class Step(NamedTuple):
 
     dx: Float[Tensor, "batch channels"]
     given: Float[Tensor, "batch inputs+static"]
+    duration: Float[Tensor, "batch 1"]
     noise: State | None
 
 
@@ -38,17 +40,17 @@ def increments(field: Field, z: State, step: Step) -> tuple[State, State | None]
     if matrix.shape != (*z.shape, step.dx.shape[1]):
         expected = (*z.shape, step.dx.shape[1])
         raise ValueError(f"The field must return (batch, hidden, channels) = {expected}; got {tuple(matrix.shape)}.")
-    if (diffusion is None) != (step.noise is None):
-        raise ValueError("A field with a diffusion needs noise=Brownian(...), and noise needs such a field.")
     drive = (matrix * step.dx[:, None]).sum(-1)
     if diffusion is not None and step.noise is not None:
         drive = drive + diffusion * step.noise
     return drive, None if rate is None else rate * step.dx[:, TIME, None]
 
 
-def slope(field: Field, z: State, step: Step) -> State:
-    """dz/ds, where s runs from 0 to 1 over the step."""
+def slope(field: Field, z: State, step: Step, damped: bool = False) -> State:
+    """dz/ds, where s runs from 0 to 1 over the step. Damping keeps a fixed step stable at any rate."""
     drive, decay = increments(field, z, step)
+    if damped:
+        return advance(z, drive, decay) - z
     return drive if decay is None else drive - decay * z
 
 
@@ -75,18 +77,35 @@ def explicit_step(scheme: Scheme, field: Field, z: State, step: Step) -> State:
     return mix(scheme.weights, stages)
 
 
+def rosenbrock_step(field: Field, z: State, step: Step) -> State:
+    """ROS2 (Verwer and others, 1999): linearly implicit, of order 2, and stable on any stiff field."""
+    batch, hidden = z.shape
+    identity = torch.eye(hidden, dtype=z.dtype, device=z.device)
+    # One copy of the batch per direction. torch.func would be shorter, but cannot run under a checkpoint.
+    copies = Step(step.dx.repeat(hidden, 1), step.given.repeat(hidden, 1), step.duration.repeat(hidden, 1), None)
+    with forward_ad.dual_level():
+        nudged = forward_ad.make_dual(z.repeat(hidden, 1), identity.repeat_interleave(batch, 0))
+        columns = forward_ad.unpack_dual(slope(field, nudged, copies) + 0 * nudged).tangent
+    assert columns is not None
+    system = identity - (1 + 0.5**0.5) * columns.unflatten(0, (hidden, batch)).permute(1, 2, 0)
+    first = torch.linalg.solve_ex(system, slope(field, z, step)[..., None]).result[..., 0]
+    second = torch.linalg.solve_ex(system, (slope(field, z + first, step) - 2 * first)[..., None]).result[..., 0]
+    return z + 1.5 * first + 0.5 * second
+
+
 def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
     """Step all subjects together, each through its own steps, dropping each as its record ends."""
     control = problem.control
     rank = control.order.argsort()
     position = torch.arange(control.steps, device=z0.device) - control.offsets[control.lane]
     packed = (position * len(control) + rank[control.lane]).argsort()
-    running = position.bincount().tolist()  # The only wait for the device, before the loop.
+    running = position.bincount().tolist()  # Waits for the device here, so that the loop never does.
 
     def by_position(rows: Tensor) -> tuple[Tensor, ...]:
         return rows[packed].split(running)
 
     moves, inputs = by_position(control.moves.dense(control.channels)), by_position(control.inputs)
+    durations = by_position(control.durations.to(z0.dtype)[:, None])
     noises = None if problem.noise is None else by_position(problem.noise)
     jump = problem.jump if len(control.readings) else None
     readings = by_position(control.readings.dense(control.variables, torch.nan)) if jump else ()
@@ -94,7 +113,8 @@ def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
     states, predictions = [], []
     for index, count in enumerate(running):
         given = torch.cat([inputs[index], static[:count]], 1)
-        z = stepper(problem.field, z[:count], Step(moves[index], given, noises[index] if noises else None))
+        step = Step(moves[index], given, durations[index], noises[index] if noises else None)
+        z = stepper(problem.field, z[:count], step)
         if jump:
             z, prediction = jump(z, readings[index], static[:count], problem.simulate)
             predictions.append(prediction)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from numba import njit
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from solvers.control import TIME, Control, Sparse
 
@@ -35,8 +35,14 @@ class Events(NamedTuple):
     column: Int[np.ndarray, " events"]
     value: Float[np.ndarray, " events"]
 
+    @classmethod
+    def sorted(cls, batch: int, lane: Int[np.ndarray, " events"], time: np.ndarray, *rest: np.ndarray) -> Events:
+        """From events in any order, each with its subject's position. Ties keep their order."""
+        order = np.lexsort((time, lane))
+        return cls(np.searchsorted(lane[order], np.arange(batch + 1)), time[order], *(part[order] for part in rest))
 
-def schedule(
+
+def step_through(
     events: Events,
     start: Float[np.ndarray, " batch"],
     end: Float[np.ndarray, " batch"],
@@ -46,7 +52,6 @@ def schedule(
     channels: int = 1,
     inputs: int = 0,
     variables: int = 0,
-    subjects: ArrayLike | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Control:
     """Step each subject from `start` to `end` through its events, which must lie between the two.
@@ -75,7 +80,7 @@ def schedule(
             readings=sparse(readings),
             inputs=torch.empty(steps, inputs, dtype=dtype),
             static=torch.empty(len(start), 0, dtype=dtype),
-            subjects=np.arange(len(start)) if subjects is None else np.asarray(subjects),
+            subjects=np.arange(len(start)),
             channels=channels,
             variables=variables,
             step=step,

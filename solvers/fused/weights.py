@@ -34,6 +34,7 @@ class Call(NamedTuple):
     smooth_flow: bool
     smooth_jump: bool
     simulate: bool
+    training: bool  # Whether a backward pass may follow.
 
 
 Rounding = Callable[[int], int]

@@ -25,7 +25,8 @@ def rounding(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def forward(call: Call, z0: Tensor) -> Trajectory:
+def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
+    """The trajectory, and the tape for the backward pass: only the states."""
     control = call.control
     result = Trajectory(
         torch.empty_like(z0), z0.new_empty(control.steps, z0.shape[1]), z0.new_empty(len(control.readings), 2)
@@ -36,10 +37,10 @@ def forward(call: Call, z0: Tensor) -> Trajectory:
         sweeps.forward(share, flow, jump, _array(z0), _array(result.states), _array(result.final))
 
     _share_out(control, work)
-    return result
+    return result, [result.states]
 
 
-def backward(call: Call, z0: Tensor, states: Tensor, d: Trajectory) -> tuple[Tensor, list[Tensor]]:
+def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple[Tensor, list[Tensor]]:
     """The gradients of z0 and of each weight. `d.states` has no rows if the loss ignores the states."""
     hidden, d_ends, expected = z0.shape[1], d.final.clone(), torch.empty_like(d.expected)
     networks = [call.flow, call.jump] if call.jump else [call.flow]
@@ -63,7 +64,9 @@ def backward(call: Call, z0: Tensor, states: Tensor, d: Trajectory) -> tuple[Ten
         ]
         d_flow = sweeps.FlowGradient(transposes[0], *gradients[0], _adjoints(flow.work))
         d_jump = jump and sweeps.JumpGradient(transposes[1], *gradients[1], _adjoints(jump.work), _array(d.expected))
-        sweeps.backward(share, flow, d_flow, jump, d_jump, _array(z0), _array(states), _array(d.states), _array(d_ends))
+        sweeps.backward(
+            share, flow, d_flow, jump, d_jump, _array(z0), _array(tape[0]), _array(d.states), _array(d_ends)
+        )
         return [part for network, extra in gradients for part in (*network, extra)]
 
     totals, *others = _share_out(call.control, work)

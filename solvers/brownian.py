@@ -1,0 +1,132 @@
+"""Brownian motion as a pure function of seed, subject, draw and time.
+
+Time is cut into cells with one keyed normal each. A time inside a cell is reached by halving the
+cell, with a keyed bridge at each halving, so any two grids see the same path.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int, UInt64
+from numba import njit
+from numpy.typing import NDArray
+from torch import Tensor
+
+from solvers.control import Control
+from solvers.fused import has_triton
+from solvers.threads import in_parallel, thread_count
+
+DEPTH = 5  # Increments are exact in law unless two times fall within one 32nd of a cell.
+NODES = 2 << DEPTH
+# SplitMix64's constants. One hash gives four 16-bit indices into a table of normal quantiles.
+GOLDEN, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+@dataclass(frozen=True)
+class Brownian:
+    """`draws` independent paths for each subject, in cells of the control's `step`."""
+
+    seed: int = 0
+    draws: int = 1
+
+    def __post_init__(self) -> None:
+        if self.draws < 1:
+            raise ValueError(f"draws must be at least 1; got {self.draws}.")
+
+    def keys(self, subjects: NDArray[Any]) -> Int[Tensor, " draws*batch"]:
+        if subjects.dtype.kind not in "iu":
+            digests = b"".join(hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in subjects)
+            subjects = np.frombuffer(digests, "<u8")
+        seeded = _mix(_mix(np.array([self.seed]).astype(np.uint64)) + subjects.astype(np.uint64))
+        return torch.from_numpy(_mix(seeded + np.arange(self.draws, dtype=np.uint64)[:, None]).ravel().view(np.int64))
+
+
+def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Float[Tensor, "steps hidden"]:
+    """The change of each subject's Brownian motion over each of its steps."""
+    like = control.inputs
+    if like.is_cuda and like.dtype == torch.float32 and has_triton():
+        return import_module("solvers.fused.gpu.noise").increments(keys, control, hidden)
+    out = torch.empty(control.steps, -(-hidden // 4) * 4, dtype=like.dtype)
+    arrays = [part.cpu().numpy() for part in (keys, control.offsets, control.start, control.clock)]
+    table, threads = quantiles(torch.device("cpu")).numpy(), thread_count(control.steps, least=500)
+    in_parallel(lambda first: _fill(first, threads, *arrays, float(control.step), table, out.numpy()), range(threads))
+    return out[:, :hidden].to(like.device)
+
+
+@cache
+def quantiles(device: torch.device) -> Float[Tensor, " 65536"]:
+    table = torch.special.ndtri((torch.arange(1 << 16, dtype=torch.float64) + 0.5) / (1 << 16))
+    return (table / table.square().mean().sqrt()).to(device, torch.float32)
+
+
+@njit(cache=True, nogil=True)
+def _mix(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
+    x = x + np.uint64(GOLDEN)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(FIRST)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(SECOND)
+    return x ^ (x >> np.uint64(31))
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _add_normals(key: Any, cell: int, node: int, weight: float, table: np.ndarray, out: np.ndarray) -> None:
+    stream = _mix(np.uint64(key) + np.uint64(cell * NODES + node))
+    for group in range(len(out) // 4):
+        bits = _mix(stream + np.uint64(group))
+        for part in range(4):
+            out[4 * group + part] += weight * table[(bits >> np.uint64(16 * part)) & np.uint64(0xFFFF)]
+
+
+@njit(cache=True, nogil=True)
+def _fill(
+    first: int,
+    stride: int,
+    keys: Int[np.ndarray, " batch"],
+    offsets: Int[np.ndarray, " batch+1"],
+    start: Float[np.ndarray, " batch"],
+    clock: Float[np.ndarray, " steps"],
+    width: float,
+    table: Float[np.ndarray, " 65536"],
+    out: Float[np.ndarray, "steps hidden"],
+) -> None:
+    root, hidden = np.sqrt(width), out.shape[1]
+    behind, inside = np.empty(hidden), np.empty(hidden)  # Minus the last point's rise within its cell; this one's.
+    for lane in range(first, len(keys), stride):
+        key, previous, before = keys[lane], 0, np.nan
+        for step in range(offsets[lane] - 1, offsets[lane + 1]):
+            begins = step < offsets[lane]
+            position = (start[lane] if begins else clock[step]) / width
+            if position == before:
+                out[step] = 0
+                continue
+            cell = int(np.floor(position + 1e-9))
+            share, before = position - cell, position
+            for crossed in range(cell if begins else previous, cell):
+                _add_normals(key, crossed, 0, 1.0, table, behind)
+            inside[:] = 0
+            # Lévy's construction: a straight line, plus a tent for each interval that holds the point.
+            node, span = 0, 1.0
+            while share > 1e-9:
+                if node == 0:
+                    weight = share
+                elif node < NODES // 2:
+                    weight = np.sqrt(span) * min(share, 1 - share)
+                else:
+                    weight = np.sqrt(span * share * (1 - share))  # All the variance that is left.
+                _add_normals(key, cell, node, weight, table, inside)
+                if node >= NODES // 2:
+                    break
+                if node:
+                    right = int(share > 0.5 - 1e-9)
+                    node, share, span = 2 * node + right, 2 * share - right, span / 2
+                else:
+                    node = 1
+            for unit in range(hidden):
+                if not begins:
+                    out[step, unit] = root * (behind[unit] + inside[unit])
+                behind[unit] = -inside[unit]
+            previous = cell

@@ -1,0 +1,77 @@
+"""Which scheme runs a solve, and on which engine."""
+
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+
+from torch import Tensor
+
+from solvers import engine, fused
+from solvers.problem import Engine, Problem
+from solvers.schemes import SCHEMES
+
+ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
+ITO = ("euler", "milstein", "srk")
+METHODS = {
+    "auto": (*SCHEMES, "rosenbrock"),
+    "torch": (*SCHEMES, "rosenbrock"),
+    "fused": tuple(SCHEMES),
+    "torchdiffeq": (*ADAPTIVE, "euler", "midpoint", "rk4"),
+    "torchcde": (*ADAPTIVE, "euler", "midpoint", "rk4"),
+    "torchsde": (*ITO, "midpoint", "heun", "euler_heun"),
+}
+LIBRARIES = {"torchdiffeq": "diffeq", "torchcde": "cde", "torchsde": "sde"}
+PATHS = ("linear", "rectilinear", "hermite")
+
+
+@dataclass(frozen=True)
+class Solver:
+    """A scheme and the engine that runs it.
+
+    Args:
+        backend: "auto" takes a fused kernel where one fits the field, and "torch" otherwise.
+        rtol, atol: Each subject's tolerance, for adaptive methods.
+        adjoint: Get gradients from the library's adjoint equation.
+        path: The shape that torchcde gives the control between knots.
+    """
+
+    method: str = "midpoint"
+    backend: str = "auto"
+    rtol: float = 1e-4
+    atol: float = 1e-6
+    adjoint: bool = False
+    path: str = "linear"
+
+    def __post_init__(self) -> None:
+        if self.backend not in METHODS:
+            raise ValueError(f"Unknown backend {self.backend!r}. Choose from {list(METHODS)}.")
+        if self.method not in METHODS[self.backend]:
+            others = [backend for backend, methods in METHODS.items() if self.method in methods]
+            hint = f" For {self.method!r}, use Solver({self.method!r}, backend={others[0]!r})." if others else ""
+            valid = list(METHODS[self.backend])
+            raise ValueError(f"Backend {self.backend!r} has no method {self.method!r}. Choose from {valid}.{hint}")
+        if self.adjoint and self.backend not in LIBRARIES:
+            raise ValueError(f"adjoint=True needs a backend from {list(LIBRARIES)}; got {self.backend!r}.")
+        if self.path not in PATHS or (self.path != "linear" and self.backend != "torchcde"):
+            raise ValueError(f"path must be one of {list(PATHS)}, with backend='torchcde'; got {self.path!r}.")
+
+    @property
+    def takes_noise(self) -> bool:
+        return self.backend not in ("torchdiffeq", "torchcde") and self.method != "rosenbrock"
+
+    def fuses(self, problem: Problem, z0: Tensor) -> bool:
+        if self.backend not in ("auto", "fused") or self.method not in SCHEMES:
+            return False
+        obstacle = fused.obstacle(problem, z0)
+        if obstacle and self.backend == "fused":
+            raise ValueError(f"The fused kernel cannot run this: {obstacle}. Use backend='auto'.")
+        return not obstacle
+
+    def engine(self, problem: Problem, z0: Tensor) -> Engine:
+        if self.backend in LIBRARIES:
+            return partial(import_module(f"solvers.backends.{LIBRARIES[self.backend]}").run, self)
+        if self.method == "rosenbrock":
+            return partial(engine.run, engine.rosenbrock_step)
+        if self.fuses(problem, z0):
+            return partial(fused.run, SCHEMES[self.method])
+        return partial(engine.run, partial(engine.explicit_step, SCHEMES[self.method]))

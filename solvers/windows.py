@@ -1,0 +1,75 @@
+"""Solve a long control a window of steps at a time, keeping only what is asked for."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from solvers import brownian
+from solvers.choice import Solver
+from solvers.problem import Problem, Trajectory
+
+TAPED_STEPS = 256  # The most steps in a row whose activations the torch engine keeps.
+FUSED_FLOATS = {"cpu": 1 << 25, "cuda": 1 << 28}  # The most that a kernel keeps, in states' worth of floats.
+
+
+class Run(NamedTuple):
+    solver: Solver
+    problem: Problem
+    keys: Int[Tensor, " batch"] | None  # Each subject's noise, if there is any.
+
+
+def integrate(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
+    """Keep the states after the `wanted` steps, or after all if that is None."""
+    control = run.problem.control
+    window = _window(run, z0)
+    if control.longest <= window:
+        return _piece(run, z0, wanted)
+
+    wanted = torch.arange(control.steps, device=z0.device) if wanted is None else wanted
+    owner = control.lane[wanted]
+    position = wanted - control.offsets[owner]
+    places = (position // window).argsort(stable=True)
+    groups = places.split((position // window).bincount(minlength=-(-control.longest // window)).tolist())
+    z, states, expected, entries = z0, [], [], []
+    for index, group in enumerate(groups):
+        skip = index * window
+        lanes = (control.lengths > skip).nonzero()[:, 0]
+        part, steps = control.cut(
+            lanes, torch.full_like(lanes, skip), (control.lengths[lanes] - skip).clamp(max=window)
+        )
+        piece = Run(run.solver, replace(run.problem, control=part), None if run.keys is None else run.keys[lanes])
+        local = torch.searchsorted(steps, wanted[group])
+        result = checkpoint(_piece, piece, z[lanes], local, use_reentrant=False)
+        z = z.index_copy(0, lanes, result.final)
+        states.append(result.states)
+        expected.append(result.expected)
+        entries.append(control.readings.entries(steps)[1])
+    return Trajectory(z, torch.cat(states)[places.argsort()], torch.cat(expected)[torch.cat(entries).argsort()])
+
+
+def _window(run: Run, z0: Tensor) -> int:
+    control = run.problem.control
+    if run.solver.fuses(run.problem, z0):
+        # The CPU kernel keeps a state per step. The GPU kernel also keeps one per term.
+        kept = control.steps + z0.is_cuda * (len(control.moves) + 2 * len(control.readings))
+        excess = kept * z0.shape[1] / FUSED_FLOATS[z0.device.type]
+        return control.longest if excess <= 1 else max(8, int(control.steps / len(control) / excess))
+    # A Hermite piece needs the step before it, which a window would cut off.
+    return TAPED_STEPS if torch.is_grad_enabled() and run.solver.path != "hermite" else control.longest
+
+
+def _piece(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
+    solver, problem, keys = run
+    if not problem.control.steps:
+        return Trajectory(z0, z0[:0], z0.new_zeros(0, 2))
+    if keys is not None:
+        normals = 2 if solver.method == "srk" else 1  # That scheme also needs the noise's time integral.
+        problem = replace(problem, noise=brownian.increments(keys, problem.control, normals * z0.shape[1]))
+    final, states, expected = solver.engine(problem, z0)(problem, z0)
+    if wanted is not None:
+        states = states.index_select(0, wanted) if len(wanted) else states.new_empty(0, z0.shape[1])
+    return Trajectory(final, states, expected)
