@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import NDArray
 
+from irregular_data import splitting
 from irregular_data.clock import Clock
 from irregular_data.variables import Role, Variable
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def offsets_of(counts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows+1"]:
@@ -81,6 +87,48 @@ class Cohort:
         from irregular_data.paths import cohort_control  # Imports torch, which reading does not need.
 
         return cohort_control(self, interpolation, at)
+
+    def subset(self, ids: Iterable[Any]) -> Cohort:
+        """The subjects with these ids."""
+        from irregular_data.decision import locate
+
+        return self.take(np.unique(locate(self, [ids] if np.isscalar(ids) else list(ids), "subset")))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Cohort, Cohort]:
+        """A random `fraction` of the persons, and the rest. Each part has at least one."""
+        chosen = splitting.choose(self._persons, fraction, seed)
+        return self.take(np.flatnonzero(chosen)), self.take(np.flatnonzero(~chosen))
+
+    def folds(self, count: int, seed: int = 0) -> Int[np.ndarray, " subjects"]:
+        """A random fold from 0 to `count` - 1 for each subject. A person's episodes share one."""
+        return splitting.folds(self._persons, count, seed)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file for `load_cohort`. It holds the patients' rows and ids."""
+        from irregular_data.storage import save_cohort
+
+        save_cohort(self, path)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per event or static value, as `read_events` takes them."""
+        from irregular_data.export import to_frame
+
+        return to_frame(self)
+
+    def to_xarray(self) -> xr.Dataset:
+        """A variable per name over (subject, visit), padded to the longest record, as `read_xarray` takes it."""
+        from irregular_data.export import to_xarray
+
+        return to_xarray(self)
+
+    def __repr__(self) -> str:
+        from irregular_data.summary import summary
+
+        return summary(self)
+
+    @property
+    def _persons(self) -> NDArray[Any]:
+        return self.subjects if self.person is None else self.person
 
     def take(self, positions: Int[np.ndarray, " kept"]) -> Cohort:
         """The subjects at these positions, which should rise."""

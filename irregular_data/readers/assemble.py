@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -14,7 +13,6 @@ from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.errors import DataError
 from irregular_data.readers.ids import unite
 from irregular_data.readers.intake import Intake
-from irregular_data.readers.options import Options
 from irregular_data.readers.rows import Rows, join, select
 from irregular_data.readers.settle import Settler
 from irregular_data.readers.subjects import persons, static_features, with_follow_up
@@ -24,9 +22,9 @@ from irregular_data.variables import Variable
 BLOCK_ROWS = 1 << 17  # Sorted at once: few enough to stay in cache, and to keep scratch memory small.
 
 
-def assemble(tables: Iterable[Table], options: Options, audit: Counter[str] | None = None) -> Cohort:
-    """Validate the tables' rows. `audit` is where the tables' maker counts what it leaves out."""
-    intake = Intake(options, Counter() if audit is None else audit)
+def assemble(tables: Iterable[Table], intake: Intake) -> Cohort:
+    """Whatever makes the tables shares `intake`, to read times on its clock and count what it leaves out."""
+    options = intake.options
     for table in tables:
         intake.add(table)
     if not any(map(len, intake.ids)):

@@ -108,10 +108,11 @@ class Catalogue:
         for position in categorical:
             index = {label: code for code, label in enumerate(variables[position].categories)}
             own = np.flatnonzero(rows["variable"] == position)
-            spelt = word[own] >= 0
-            for these, keys, name in [(own[spelt], word, words.__getitem__), (own[~spelt], rows["value"], _label)]:
-                found, which = np.unique(keys[these], return_inverse=True)
-                value[these] = np.array([index[name(one)] for one in found.tolist()])[which]
+            spelt, numeric = own[word[own] >= 0], own[word[own] < 0]
+            found, which = np.unique(word[spelt], return_inverse=True)
+            value[spelt] = np.array([index[words[one]] for one in found])[which]
+            found, which = np.unique(value[numeric], return_inverse=True)
+            value[numeric] = np.array([index[_label(one)] for one in found])[which]
         return value
 
     def _check_names(self) -> None:
@@ -161,4 +162,4 @@ class Catalogue:
 
 def _label(number: float) -> str:
     """A numeric category's name, as `Plan.choice` writes it."""
-    return f"{number:.15g}"
+    return f"{number + 0.0:.15g}"

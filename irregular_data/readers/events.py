@@ -5,6 +5,7 @@ from typing import Any
 
 from irregular_data.cohort import Cohort
 from irregular_data.readers.assemble import assemble
+from irregular_data.readers.intake import Intake
 from irregular_data.readers.options import Names, Options, Outcomes
 from irregular_data.readers.sources import Wanted, tables
 
@@ -53,4 +54,4 @@ def read_events(
         optional={"unit": "unit"} if unit == "unit" else {},
         somewhere={role: name for role, name in extras.items() if name is not None},
     )
-    return assemble(tables(source, wanted, chosen), chosen)
+    return assemble(tables(source, wanted, chosen), Intake(chosen))

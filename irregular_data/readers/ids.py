@@ -1,5 +1,6 @@
 """Ids of subjects and persons. Integers stay int64; anything else, such as 007, makes them all text."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 from numpy.typing import NDArray
 
-from irregular_data.readers.table import Table, distinct, fit, trimmed
+from irregular_data.readers.numbers import MISSING
+from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
 
 
 def read_ids(table: Table, column: str) -> tuple[Int[np.ndarray, " rows"], pa.Array]:
@@ -19,13 +21,16 @@ def read_ids(table: Table, column: str) -> tuple[Int[np.ndarray, " rows"], pa.Ar
         number = values.to_numpy(zero_copy_only=False)
         exact = 2.0 ** (np.finfo(number.dtype).nmant + 1)
         rounded = np.abs(number) >= exact
-        words = pa.array(["" if np.isnan(value) else f"{value:.16g}" for value in number.tolist()])
+        words = pa.array(["" if math.isnan(value) else f"{value:.16g}" for value in number.tolist()])
     else:
         words = trimmed(values)
         rounded = np.zeros(len(words), bool)
         if not pa.types.is_integer(values.type):
-            rounded = fit(words, r"-?\d[.,]\d+[eE]\+\d+")
+            rounded = fit(words, r"-?\d(?:[.,]\d+)?[eE]\+\d+")
             words = pc.replace_substring_regex(words, r"^(-?\d+)\.0$", r"\1")
+            absent = flags(pc.is_in(pc.utf8_lower(words), pa.array(MISSING)))
+            if (absent | fit(words, r"-?\d+")).all():  # Among other texts, NA may be somebody's id.
+                words = pc.if_else(absent, "", words)
     used = np.bincount(codes, minlength=len(words)) > 0
     empty = pc.binary_length(words).to_numpy() == 0
     if (used & (empty | rounded)).any():
@@ -48,6 +53,15 @@ def unite(parts: Sequence[pa.Array]) -> tuple[NDArray[Any], list[Int[np.ndarray,
             ids = ids.astype(object)
     found, positions = np.unique(ids, return_inverse=True)
     return found, np.split(positions.astype(np.int32), np.cumsum([len(part) for part in parts])[:-1])
+
+
+def id_texts(table: Table, column: str) -> NDArray[Any]:
+    """Each row's id as text, or the empty text where it has none."""
+    found, filled = np.full(len(table), "", object), table.filled(column)
+    if filled.any():
+        codes, words = read_ids(table.only(column).where(filled), column)
+        found[filled] = words.to_numpy(zero_copy_only=False)[codes]
+    return found
 
 
 def as_text(ids: NDArray[Any]) -> pa.Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +20,20 @@ from irregular_data.readers.table import Table, fit, labels
 from irregular_data.readers.times import Times
 
 DOSES = ("bolus", "rate")
+NOT_ASKED = "rows of variables not asked for"
 
 
 class Intake:
-    """Takes tables with a subject, time, variable and value, and maybe an end, reported, person and unit."""
+    """Takes tables with a subject, time, variable and value, and maybe an end, reported, person and unit.
 
-    def __init__(self, options: Options, audit: Counter[str]) -> None:
+    A reader that makes several events of one row gives each a position, for `ties="row_order"`.
+    """
+
+    def __init__(self, options: Options) -> None:
         self.options = options
         self.catalogue = Catalogue(options)
         self.times = Times(options)
-        self.audit = audit
+        self.audit: Counter[str] = Counter()
         self.sources: dict[str, None] = {}
         # One of each for every batch. Its rows index its own ids, until all are known.
         self.ids: list[pa.Array] = []
@@ -44,14 +48,29 @@ class Intake:
         names = list(self.sources)
         return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} more"
 
+    def declare(self, options: Options) -> None:
+        """For a format whose rows show what the outcomes and treatments are. Call it before `add`."""
+        self.options, self.catalogue = options, Catalogue(options)
+
+    def keep(self, table: Table, rows: Bool[np.ndarray, " rows"], cause: str) -> Table:
+        """The table with only these rows. The others are counted under `cause`."""
+        self.audit[cause] += len(table) - int(np.count_nonzero(rows))
+        return table.where(rows)
+
+    def named(self, table: Table, column: str, name_of: Callable[[str], str | None], cause: str = NOT_ASKED) -> Table:
+        """The rows whose code in `column` has a name, which becomes their variable."""
+        codes, found = labels(table[column])
+        names = [name_of(code) or "" for code in found]
+        table = table.with_columns(variable=pa.DictionaryArray.from_arrays(codes, names))
+        return self.keep(table, np.array([bool(name) for name in names])[codes], cause)
+
     def add(self, table: Table) -> None:
         self.sources[table.source] = None
         values = cells(table, "value", self.options)
         named = values.filled
         if not named.all():  # An empty cell still shows that its subject exists; a note below the table does not.
             named = named | np.all([table.filled(name) for name in ("subject", "time", "variable")], axis=0)
-            self.audit["rows with no value"] += int((~named).sum())
-            table = table.where(named)
+            table = self.keep(table, named, "rows with no value")
             values = Cells(values.number[named], None if values.word is None else values.word[named], values.words)
         subject, ids = read_ids(table, "subject")
         rows = {"subject": subject, "time": self.times.read(table, "time"), "value": values.number}
@@ -63,7 +82,8 @@ class Intake:
         if "unit" in table:
             keep &= self._units(table, rows, keep)
         if self.options.ties == "row_order":
-            rows["position"] = self._count + np.arange(len(table))
+            own = table["position"].to_numpy() if "position" in table else None
+            rows["position"] = self._count + np.arange(len(table)) if own is None else own
             self._count += len(table)
         if "person" in table:
             person, persons = read_ids(table, "person")
@@ -93,7 +113,7 @@ class Intake:
             keeps[code] = self.catalogue.keeps(self.catalogue.entries[entry[code]].name)
         keep = filled if keeps.all() else filled & keeps[codes, untimed.view(np.int8)]
         self.audit["rows with no value"] += len(filled) - int(np.count_nonzero(filled))
-        self.audit["rows of variables not asked for"] += int(np.count_nonzero(filled) - np.count_nonzero(keep))
+        self.audit[NOT_ASKED] += int(np.count_nonzero(filled) - np.count_nonzero(keep))
         return entry.astype(np.min_scalar_type(entry.max()))[codes], keep
 
     def _bounds(

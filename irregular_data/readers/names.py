@@ -1,6 +1,7 @@
 """Names as people type them."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
@@ -9,8 +10,8 @@ GAPS = re.compile(r"(?<![\d\s_])[\s_]+|[\s_]+(?![\d\s_])")
 
 
 def key(name: object) -> str:
-    """What is left of a name without its letter case, spaces and underscores."""
-    return GAPS.sub("", str(name).casefold()).replace(" ", "_")
+    """What is left of a name without its letter case, spaces, underscores and a closing full stop."""
+    return GAPS.sub("", unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")).replace(" ", "_")
 
 
 def matches(name: str, candidates: Collection[str]) -> list[str]:

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
+from irregular_data.readers.table import Table, distinct, fit, flags, texts, trimmed
 
-MISSING = ["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n"]  # Not "none", which is a category.
+MISSING = ["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "___"]  # "none" is a category.
 SPACES = r"[ '\x{2019}\x{a0}\x{202f}\x{2009}]"
 BOUND = r"(?:[<>]=?|[≤≥])\s*"
 PLAIN = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
@@ -62,6 +62,12 @@ def numbers(table: Table, column: str, options: Options) -> Float[np.ndarray, " 
     return read.number
 
 
+def with_bounds(table: Table, column: str, signs: np.ndarray) -> pa.Array:
+    """The column with each row's sign, such as "<", before its value, for formats that keep the two apart."""
+    signs = np.where(table.filled(column), signs, "")
+    return pa.array(signs + texts(table[column]), pa.string()) if (signs != "").any() else table[column]
+
+
 def parse(table: Table, words: pa.Array, codes: Int[np.ndarray, " rows"], options: Options) -> Float[np.ndarray, " n"]:
     """The number that each word spells, or NaN. `codes` says which word each row holds, or is -1."""
     shown = {options.decimal} if options.decimal else marks(table)
@@ -85,9 +91,9 @@ def parse(table: Table, words: pa.Array, codes: Int[np.ndarray, " rows"], option
 
 def marks(table: Table) -> set[str]:
     """The decimal marks that the source has shown, and "?" for a comma that could be either."""
-    texts = [trimmed(distinct(column)[1]) for name, column in table.columns.items() if _may_spell(name, column)]
-    if table.habits & {",", "?"} or any(fit(words, rf"(?:{BOUND})?[^,a-zA-Z]*,\d.*").any() for words in texts):
-        for words in texts:
+    columns = [trimmed(distinct(column)[1]) for name, column in table.columns.items() if _may_spell(name, column)]
+    if table.habits & {",", "?"} or any(fit(words, rf"(?:{BOUND})?[^,a-zA-Z]*,\d.*").any() for words in columns):
+        for words in columns:
             words = pc.replace_substring_regex(words, f"^{BOUND}", "")
             point, comma = _spelt(words, "."), _spelt(words, ",")
             shown = {".": np.isnan(comma) > np.isnan(point), ",": np.isnan(point) > np.isnan(comma)}

@@ -57,13 +57,13 @@ class Options:
             if not isinstance(value := getattr(self, name), Mapping):
                 raise DataError(f"{name}={value!r} must be a mapping, such as {{'pressor': {example}}}.")
         if not isinstance(self.outcomes, Mapping):
-            self.outcomes = dict.fromkeys(_listed(self.outcomes) or [], "auto")
+            self.outcomes = dict.fromkeys(listed(self.outcomes) or [], "auto")
         if not self.outcomes:
             raise DataError("No outcome is named. Give at least one, such as outcomes=['map'].")
         self.outcomes = _kinds("outcome", self.outcomes, OUTCOME_KINDS)
         self.treatments = _kinds("treatment", self.treatments, TREATMENT_KINDS)
-        self.covariates, self.static = _listed(self.covariates), _listed(self.static)
-        self.categorical, self.missing = _listed(self.categorical), _listed(self.missing)
+        self.covariates, self.static = listed(self.covariates), listed(self.static)
+        self.categorical, self.missing = listed(self.categorical), listed(self.missing)
         for name, count in Counter([*self.kinds, *self.treatments.keys() & self.outcomes, *self.features]).items():
             if count > 1:
                 raise DataError(f"{name!r} has two roles. Name it as one of outcome, treatment and covariate.")
@@ -100,11 +100,21 @@ class Options:
         return [*self.kinds, *self.features]
 
 
-def _listed(names: Any) -> list[str] | None:
+def listed(names: Any) -> list[str] | None:
     if names is None:
         return None
     several = isinstance(names, Iterable) and not isinstance(names, str)
     return list(dict.fromkeys(map(str, names if several else [names])))
+
+
+def names_by_code(codes: Mapping[str, Any]) -> dict[str, str]:
+    """Turn a mapping from each name to its code or codes around."""
+    names: dict[str, str] = {}
+    for name, own in codes.items():
+        for code in listed(own) or []:
+            if names.setdefault(code, name) != name:
+                raise DataError(f"The code {code} is given for both {names[code]!r} and {name!r}. Keep one.")
+    return names
 
 
 def _kinds(role: str, kinds: Mapping[Any, str], valid: tuple[str, ...]) -> dict[str, str]:

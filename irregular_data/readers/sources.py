@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -93,6 +94,12 @@ def whole(source: Any, wanted: Wanted, options: Options) -> Table:
     return Table(first.source, columns, np.concatenate([part.rows for part in parts]))
 
 
+def locate(folder: Path, stem: str) -> Path | None:
+    """A table of a database's export, in whichever format and letter case it was saved."""
+    files = {file.name.lower(): file for file in folder.glob("*")}
+    return next((files[name] for end in (".parquet", ".csv", ".csv.gz") if (name := stem + end) in files), None)
+
+
 def _frame(frame: Any, name: str, wanted: Wanted) -> Batches:
     if isinstance(frame, pd.DataFrame):
         if any(level is not None and level not in frame.columns for level in frame.index.names):
@@ -110,20 +117,28 @@ def _frame(frame: Any, name: str, wanted: Wanted) -> Batches:
 
 
 def _file(path: Path, name: str, wanted: Wanted, options: Options) -> Batches:
-    if not path.is_file():
-        raise DataError(f"There is no file {name!r}. Give the path of a CSV, Parquet or xlsx file.")
-    try:
+    with readable(path, name):
         if path.suffix.lower() in (".parquet", ".pq"):
             yield from _parquet(path, name, wanted)
         else:
             cells = _sheet if path.suffix.lower() in (".xlsx", ".xlsm") else _delimited
             yield from _below_header(cells(path, options), name, wanted)
+
+
+@contextmanager
+def readable(path: Path, name: str) -> Iterator[None]:
+    """Turn a library's complaint about a file into a DataError."""
+    if not path.is_file():
+        raise DataError(f"There is no file {name!r}. Check the path.")
+    try:
+        yield
     except DataError:
         raise
     except (OSError, ValueError, BadZipFile) as error:
         cause = " ".join(str(error).split("Possible")[0].split())[:400]
         raise DataError(
-            f"{name} cannot be read: {cause} Check that the file is whole; text that is not UTF-8 needs encoding=."
+            f"{name} cannot be read: {cause} Check that the file is whole and has one kind of line end. "
+            "Text that is not UTF-8 needs encoding='latin-1' or 'utf-16'."
         ) from error
 
 

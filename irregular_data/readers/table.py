@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from irregular_data.errors import DataError
 
@@ -22,6 +23,7 @@ class Table:
     rows: Int[np.ndarray, " rows"]  # Counted from 1, below the header.
     # What the source has shown so far of how it writes numbers and dates. Its batches share this.
     habits: set[str] = field(default_factory=set)
+    clocked: tuple[str, ...] = ()  # Columns of times that are on the cohort's clock already.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,8 +45,17 @@ class Table:
         """Add or replace columns, given as arrays or as one text for every row."""
         return replace(self, columns=self.columns | {name: self._column(new) for name, new in columns.items()})
 
+    def with_times(self, **columns: Float[np.ndarray, " rows"]) -> Table:
+        """Add or replace columns of times that a reader has worked out on the cohort's clock."""
+        return replace(self.with_columns(**columns), clocked=(*self.clocked, *columns))
+
+    def only(self, *names: str) -> Table:
+        return replace(self, columns={name: self[name] for name in names if name in self})
+
     def filled(self, column: str) -> Bool[np.ndarray, " rows"]:
-        """Which cells are neither null nor blank."""
+        """Which cells are neither null nor blank. An absent column has none."""
+        if column not in self:
+            return np.zeros(len(self), bool)
         if self[column].type in (pa.float64(), pa.int64()) or pa.types.is_temporal(self[column].type):
             return ~flags(self[column].is_null(nan_is_null=True))
         codes, values = distinct(self[column])
@@ -102,13 +113,25 @@ def distinct(column: pa.Array) -> tuple[Int[np.ndarray, " rows"], pa.Array]:
 
 
 def trimmed(values: pa.Array) -> pa.Array:
-    return pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+    """As text with no outer spaces, and with each accent in its one composed form."""
+    words = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+    accented = ~flags(pc.string_is_ascii(words))
+    if accented.any():
+        composed = [unicodedata.normalize("NFC", word) for word in words.filter(accented).to_pylist()]
+        words = pc.replace_with_mask(words, accented, pa.array(composed))
+    return words
 
 
 def labels(column: pa.Array) -> tuple[Int[np.ndarray, " rows"], list[str]]:
     """Each row's position in a list of texts. A null is the empty text."""
     codes, values = distinct(column)
     return codes, trimmed(values).to_pylist()
+
+
+def texts(column: pa.Array) -> np.ndarray:
+    """Each row's text, as an array of objects."""
+    codes, words = labels(column)
+    return np.array(words, object)[codes]
 
 
 def flags(values: pa.Array) -> Bool[np.ndarray, " rows"]:

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from irregular_data.clock import Clock
 from irregular_data.readers.numbers import cells
 from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, fit, flags
+from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
 
 ELAPSED = r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 ZONED = r".*\d:?\d\d(?:[.,]\d+)?\s*(?:[AaPp][Mm]\s*)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)"
@@ -36,21 +36,21 @@ class Times:
         if column not in table:
             return np.full(len(table), np.nan)
         values, kind = table[column], table[column].type
+        if column in table.clocked:
+            return values.to_numpy(zero_copy_only=False)
         if pa.types.is_duration(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-            dated, zone = not pa.types.is_duration(kind), getattr(kind, "tz", None)
-            ticks = values.cast(pa.timestamp("us", zone) if dated else pa.duration("us"), safe=False).cast(pa.int64())
+            stamped, zone = not pa.types.is_duration(kind), getattr(kind, "tz", None)
+            ticks = values.cast(pa.timestamp("us", zone) if stamped else pa.duration("us"), safe=False).cast(pa.int64())
             time = self.clock.from_microseconds(ticks.fill_null(0).to_numpy())
             time[flags(ticks.is_null())] = np.nan
-            self._hold(table, column, ~np.isnan(time), dated, zone is not None)
+            self._hold(table, column, ~np.isnan(time), stamped, zone is not None)
             return time
 
-        time, word, words = cells(table, column, self.options)
+        time, word, words = read = cells(table, column, self.options)
         if self.options.time_format and not np.isnan(time).all():  # Such as 20260304, which also reads as a number.
-            spelt = values.cast(pa.string()).to_numpy(zero_copy_only=False)
-            word, found = pd.factorize(
-                np.where(np.isnan(time) if word is None else np.isnan(time) & (word < 0), None, spelt)
-            )
-            time, words = np.full(len(table), np.nan), pa.array(found, pa.string())
+            codes, found = distinct(values)
+            word = np.where(read.filled, codes.astype(np.int64), -1)
+            time, words = np.full(len(table), np.nan), trimmed(found)
         unreadable, zoned, dated = np.isinf(time), np.zeros(len(table), bool), np.zeros(len(table), bool)
         if word is not None:
             ticks, *kinds = self._spelt(table, column, words, word)

@@ -1,8 +1,6 @@
 """Tables with one row per visit and a column per variable."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.readers.assemble import assemble
+from irregular_data.readers.intake import NOT_ASKED, Intake
 from irregular_data.readers.numbers import marks
 from irregular_data.readers.options import Names, Options, Outcomes
 from irregular_data.readers.sources import Wanted, tables
@@ -42,22 +41,30 @@ def read_visits(
     extras = {"time": time, "end": end, "reported": reported, "person": person}
     named = {role: name for role, name in extras.items() if name is not None}
     wanted = Wanted({"subject": subject}, somewhere=named | {f"={name}": name for name in chosen.declared}, others=True)
-    audit: Counter[str] = Counter()
-    events = (part for table in tables(source, wanted, chosen) for part in melt(table, chosen, audit))
-    return assemble(events, chosen, audit)
+    intake = Intake(chosen)
+    return assemble(_melted(tables(source, wanted, chosen), intake), intake)
 
 
-def melt(table: Table, options: Options, audit: Counter[str]) -> Iterator[Table]:
+def _melted(visits: Iterable[Table], intake: Intake) -> Iterator[Table]:
     """A table of events for each column whose name starts with "="."""
-    marks(table)  # One column's numbers may show how to read another's.
-    shared = {name: column for name, column in table.columns.items() if not name.startswith("=")}
-    for name in (name[1:] for name in table.columns if name.startswith("=")):
-        events = replace(table, columns=shared).with_columns(variable=name, value=table[f"={name}"])
-        if name in (options.static or []):
-            yield events.with_columns(time=np.full(len(table), np.nan))
-        elif options.covariates is not None and name not in options.declared:
-            audit["rows of variables not asked for"] += int(events.filled("value").sum())
-        elif "time" not in table:
-            raise DataError(f"{table.source} has no time column for {name!r}. Add one, or list it in static=.")
-        else:
-            yield events
+    options, count = intake.options, 0
+    for table in visits:
+        marks(table)  # One column's numbers may show how to read another's.
+        names = [name[1:] for name in table.columns if name.startswith("=")]
+        filled = {name: table.filled(f"={name}") for name in names}
+        intake.audit["rows with no value"] += len(table) - int(np.any(list(filled.values()), axis=0).sum())
+        shared = table.only("subject", "time", "end", "reported", "person")
+        intake.times.read(shared.where(np.any(list(filled.values()), axis=0)), "time")  # Likewise for dates.
+        position, count = 2 * (count + np.arange(len(table))), count + len(table)
+        for name in names:
+            events = shared.with_columns(
+                variable=name, value=table[f"={name}"], position=position + (name in options.treatments)
+            ).where(filled[name])
+            if name in (options.static or []):
+                yield events.with_times(time=np.full(len(events), np.nan))
+            elif options.covariates is not None and name not in options.declared:
+                intake.audit[NOT_ASKED] += len(events)
+            elif "time" not in table:
+                raise DataError(f"{table.source} has no time column for {name!r}. Add one, or list it in static=.")
+            else:
+                yield events

@@ -1,0 +1,67 @@
+"""xarray datasets, on a shared time axis or padded with a time for each subject and visit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, require_known
+from irregular_data.readers.visits import read_visits
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "time", **options: Any) -> Cohort:
+    """Read a dataset whose variables lie over subjects and times. Those over subjects alone are static.
+
+    The options are those of `read_visits`. They default to what the attributes say, so a dataset
+    from `Cohort.to_xarray` needs none.
+    """
+    if not hasattr(dataset, "data_vars"):
+        raise DataError(f"Cannot read a {type(dataset).__name__}. Give a Dataset, as from xarray.open_dataset(path).")
+    require_known("subject dimension", subject, list(dataset.dims))
+    require_known("time coordinate", time, list(dataset.variables))
+    dims = list(dict.fromkeys([subject, *dataset[time].dims]))
+    for name, variable in dataset.data_vars.items():
+        if extra := [dim for dim in variable.dims if dim not in dims]:
+            raise DataError(f"{name!r} has the dimension {extra[0]!r}. Split it with .to_dataset(dim=), or drop it.")
+    options = _stated(dataset, subject) | options
+    columns = {subject, time, *(options.get(role) for role in ("person", "reported", "end"))}
+    dataset = dataset.assign_coords({name: dataset[name] for name in columns & set(dataset.variables)})
+
+    static = [str(name) for name, variable in dataset.data_vars.items() if variable.dims == (subject,)]
+    options.setdefault("static", static)
+    parts = [dataset.drop_vars(static).to_dataframe(dims), dataset[static].to_dataframe()] if static else []
+    frames = [
+        _zoned(frame.reset_index(), dataset).filter(
+            [name for name in dataset.variables if name in columns or name in dataset.data_vars]
+        )
+        for frame in parts or [dataset.to_dataframe(dims)]
+    ]
+    return read_visits(frames, subject=subject, time=time, **options)
+
+
+def _stated(dataset: xr.Dataset, subject: str) -> dict[str, Any]:
+    """The options that the dataset's attributes and coordinates give."""
+    attrs = {str(name): variable.attrs for name, variable in dataset.data_vars.items()}
+    options: dict[str, Any] = {name: dataset.attrs.get(name) for name in ("time_unit", "ties")}
+    for role in ("outcome", "treatment"):
+        options[f"{role}s"] = {name: own.get("kind", "auto") for name, own in attrs.items() if own.get("role") == role}
+    if covariates := [name for name, own in attrs.items() if own.get("role") == "covariate"]:
+        options["covariates"] = covariates + [name for name, own in attrs.items() if "role" not in own]
+    options["categorical"] = [name for name, own in attrs.items() if own.get("kind") == "category"]
+    options["units"] = {name: own["units"] for name, own in attrs.items() if "units" in own}
+    options |= {name: name for name in ("person", "reported") if name in dataset.coords}
+    if "follow_up_start" in dataset.coords:
+        columns = {name: dataset[f"follow_up_{name}"].values for name in ("start", "stop", "reason")}
+        options["follow_up"] = _zoned(pd.DataFrame({"subject": dataset[subject].values} | columns), dataset)
+    return options
+
+
+def _zoned(frame: pd.DataFrame, dataset: xr.Dataset) -> pd.DataFrame:
+    """NumPy's timestamps have no zone, so a dataset states it in an attribute."""
+    zone = dataset.attrs.get("time_zone")
+    return frame.assign(**{name: frame[name].dt.tz_localize(zone) for name in frame.select_dtypes("datetime")})

@@ -1,0 +1,213 @@
+"""The Medical Event Data Standard: Parquet shards of subject_id, time, code and value."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from jaxtyping import Bool
+
+from irregular_data.clock import SECONDS
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, require_known
+from irregular_data.readers.assemble import assemble
+from irregular_data.readers.episodes import as_table, during, static_table
+from irregular_data.readers.ids import id_texts
+from irregular_data.readers.intake import Intake
+from irregular_data.readers.names import lookalike
+from irregular_data.readers.numbers import numbers
+from irregular_data.readers.options import Names, Options, Outcomes, listed, names_by_code
+from irregular_data.readers.sources import Wanted, whole
+from irregular_data.readers.table import Table, labels, texts
+
+START, END = "INFUSION_START", "INFUSION_END"
+
+
+def read_meds(
+    root: str | os.PathLike[str],
+    *,
+    outcomes: Outcomes,
+    treatments: Mapping[str, str] | None = None,
+    time_unit: str,
+    codes: Mapping[str, Names] | None = None,
+    split: Names = None,
+    episode: str | None = None,
+    span: tuple[str, str] | None = None,
+    occurrences: Names = None,
+    order: str = "order_id",
+    unit: str | None = "unit",
+    **options: Any,
+) -> Cohort:
+    """Read the variables named here from a MEDS dataset, one shard at a time.
+
+    Args:
+        root: The folder that holds `data/` and `metadata/`.
+        codes: Each name's codes. "LAB//220052" covers "LAB//220052//mmHg". A name not given here is its own code.
+        split: The splits of `metadata/subject_splits.parquet` to read. By default, everyone.
+        episode: A column such as "icustay_id". Each of its values becomes a subject, whose person is subject_id.
+        span: The codes that open and close an episode. By default, its first and last rows do.
+        occurrences: Names whose rows count as 1, for codes that have no value.
+        order: The column that pairs an INFUSION_START row with its INFUSION_END.
+        unit: The column with each row's unit, if the shards have it. None turns the check of units off.
+        **options: The options of `read_events`.
+    """
+    chosen = Options.of(read_meds, outcomes=outcomes, treatments=treatments, time_unit=time_unit, **options)
+    patterns = names_by_code({name: name for name in chosen.declared} | dict(codes or {}))
+    if chosen.covariates is not None:
+        chosen.covariates += [name for name in codes or {} if name not in chosen.declared]
+    folder = Path(root).expanduser()
+    shards = sorted(folder.glob("data/**/*.parquet"))
+    if not shards:
+        raise DataError(f"{folder} has no data/**/*.parquet. Give the folder that holds data/ and metadata/.")
+    wanted = Wanted(
+        {"person": "subject_id", "time": "time", "code": "code"} | ({"episode": episode} if episode else {}),
+        {"value": "numeric_value", "text": "text_value", "order": order} | ({"unit": unit} if unit else {}),
+    )
+    intake = Intake(chosen)
+    reader = _Shards(intake, patterns, span, listed(occurrences) or [], unit is not None)
+    return assemble(reader.events(shards, wanted, _members(folder, listed(split), chosen)), intake)
+
+
+def _members(root: Path, splits: list[str] | None, options: Options) -> set[str] | None:
+    if splits is None:
+        return None
+    table = whole(root / "metadata/subject_splits.parquet", Wanted({"id": "subject_id", "split": "split"}), options)
+    found = texts(table["split"])
+    for split in splits:
+        require_known("split", split, sorted(set(found)))
+    return set(id_texts(table, "id")[np.isin(found, splits)])
+
+
+def _prefixes(code: str) -> list[str]:
+    """The code and its parents, longest first."""
+    parts = code.split("//")
+    return ["//".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
+def _under(table: Table, *patterns: str) -> Bool[np.ndarray, " rows"]:
+    which, codes = labels(table["code"])
+    return np.array([not set(patterns).isdisjoint(_prefixes(code)) for code in codes])[which]
+
+
+@dataclass
+class _Shards:
+    intake: Intake
+    patterns: dict[str, str]  # The name that each code, and every code under it, is read as.
+    span: tuple[str, str] | None
+    occurrences: list[str]
+    checks_units: bool
+    seen: set[str] = field(default_factory=set)
+
+    def events(self, shards: list[Path], wanted: Wanted, members: set[str] | None) -> Iterator[Table]:
+        intake, spans = self.intake, []
+        for shard in shards:
+            table = whole(shard, wanted, intake.options)
+            self.seen.update(prefix for code in labels(table["code"])[1] for prefix in _prefixes(code))
+            if members is not None:
+                inside = pd.Series(id_texts(table, "person")).isin(members).to_numpy()
+                table = intake.keep(table, inside, "rows of other splits")
+            if not len(table):
+                continue
+            episodes = self._episodes(table)
+            spans.append(episodes[["subject", "start", "stop", "reason"]])
+            if episodes["age"].notna().any() and "age" not in self.patterns.values():
+                yield static_table(episodes.dropna(subset="age"), "age", table.source)
+            asked = self._paired(intake.named(table, "code", self._name), table.where(_under(table, END)))
+            yield from self._valued(self._placed(asked, episodes))
+        for code in self.span or ():
+            require_known("code in span", code, self.seen if code in self.seen else sorted(self.seen))
+        for pattern in self.patterns.keys() - self.seen:
+            if close := lookalike(pattern, self.seen - self.patterns.keys()):
+                raise DataError(f"No row has the code {pattern!r}, but some have {close!r}. Correct it in codes=.")
+        if intake.options.follow_up is None and spans:
+            intake.options.follow_up = as_table(pd.concat(spans), "the episodes")
+
+    def _pattern(self, code: str) -> str:
+        return next((prefix for prefix in _prefixes(code) if prefix in self.patterns), "")
+
+    def _name(self, code: str) -> str | None:
+        return self.patterns.get(self._pattern(code))
+
+    def _episodes(self, table: Table) -> pd.DataFrame:
+        """Each episode's subject, person, start, stop, age at the start, and reason for stopping."""
+        person, time = id_texts(table, "person"), self.intake.times.read(table, "time")
+        birth = _under(table, "MEDS_BIRTH")
+        opens, closes = (_under(table, code) for code in self.span) if self.span else (~birth, ~birth)
+        rows = pd.DataFrame({"subject": id_texts(table, "episode") if "episode" in table else person, "person": person})
+        for name, which in {"start": opens, "stop": closes, "born": birth, "died": _under(table, "MEDS_DEATH")}.items():
+            rows[name] = np.where(which, time, np.nan)
+        episodes = rows[rows["subject"] != ""].groupby(["subject", "person"]).agg({"start": "min", "stop": "max"})
+        episodes = episodes.reset_index().join(rows.groupby("person")[["born", "died"]].min(), on="person")
+        years = SECONDS[self.intake.options.time_unit] / SECONDS["year"]
+        episodes["age"] = (episodes["start"] - episodes["born"]) * years
+        episodes["reason"] = np.where(episodes["died"] <= episodes["stop"], "death", "")
+        return episodes
+
+    def _paired(self, table: Table, ends: Table) -> Table:
+        """Give each infusion's start the time of its end and, if it is a bolus, the amount and unit stated there.
+
+        Replaying the rows would fail: at a change of rate, the new start may come before the old end.
+        """
+        intake, starts = self.intake, _under(table, START)
+        if not starts.any():
+            return table
+        table.refuse(starts & ~table.filled("order"), "{code} has no order id to find its end by. Give order=.")
+
+        def keys(rows: Table) -> pd.MultiIndex:
+            item = [code.partition("//")[2] for code in texts(rows["code"])]
+            parts = [id_texts(rows, "person"), id_texts(rows, "order"), np.array(item, object)]
+            turn = pd.Series(intake.times.read(rows, "time")).groupby(parts).rank(method="first")
+            return pd.MultiIndex.from_arrays([*parts, turn])
+
+        partner = np.full(len(table), -1)
+        partner[starts] = keys(ends).get_indexer(keys(table.where(starts)))
+        intake.audit["infusions with no end, held until the next row"] += int((starts & (partner < 0)).sum())
+        kinds = intake.options.treatments
+        bolus = starts & np.isin(texts(table["variable"]), [name for name in kinds if kinds[name] == "bolus"])
+        rate, amount = numbers(table, "value", intake.options), numbers(ends, "value", intake.options)
+        table = table.with_columns(value=np.where(bolus, np.append(amount, np.nan)[partner], rate))
+        if "unit" in table:
+            unit = np.where(bolus, np.append(texts(ends["unit"]), "")[partner], texts(table["unit"]))
+            table = table.with_columns(unit=unit)
+        table = table.with_times(end=np.append(intake.times.read(ends, "time"), np.nan)[partner])
+        return intake.keep(table, ~bolus | np.isnan(rate), "infusions of a drug read as a bolus")
+
+    def _placed(self, table: Table, episodes: pd.DataFrame) -> Table:
+        """A row with no episode goes to the one it falls in, or, with no time either, to each of the person's."""
+        if "episode" not in table:
+            return table.with_columns(subject=table["person"])
+        subject, person = id_texts(table, "episode"), id_texts(table, "person")
+        time = self.intake.times.read(table, "time")
+        subject = np.where(subject == "", during(episodes, person, time), subject)
+        shared = np.flatnonzero((subject == "") & np.isnan(time))
+        copies = pd.DataFrame({"row": shared, "person": pd.array(person[shared], "str")}).merge(episodes, on="person")
+        rows = np.concatenate([np.flatnonzero(subject != ""), copies["row"]])
+        self.intake.audit["rows outside every episode"] += len(table) - len(np.unique(rows))
+        return table.take(rows).with_columns(subject=np.concatenate([subject[subject != ""], copies["subject"]]))
+
+    def _valued(self, table: Table) -> Iterator[Table]:
+        """What follows a pattern in a code is a number's unit, as in LAB//1//mmHg, or a category, as in GENDER//F."""
+        which, codes = labels(table["code"])
+        rest = np.array([code[len(self._pattern(code)) + 2 :] for code in codes], object)[which]
+        names = texts(table["variable"])
+        counted = np.isin(names, self.occurrences)
+        number = np.where(counted, 1.0, numbers(table, "value", self.intake.options))
+        kinds = {name: self.intake.catalogue.kind(name) for name in self.patterns.values()}
+        coded = ~table.filled("time") | np.isin(
+            names, [name for name in kinds if kinds[name] in ("choice", "category")]
+        )
+        text, unit = (texts(table[name]) if name in table else np.full(len(table), "") for name in ("text", "unit"))
+        unit = np.where(unit == "", np.where(coded, "", rest), unit)
+        unit[(unit == "UNK") | counted | (not self.checks_units)] = ""
+        text = np.where(coded & (text == ""), rest, text)
+        table = table.only("subject", "person", "time", "end", "variable").with_columns(
+            unit=pa.array(unit, pa.string())
+        )
+        yield table.with_columns(value=number).where(~np.isnan(number))
+        yield table.with_columns(value=pa.array(text, pa.string())).where(np.isnan(number))

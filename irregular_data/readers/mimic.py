@@ -1,0 +1,170 @@
+"""The ICU tables of MIMIC-IV, with one subject per stay."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from irregular_data.clock import SECONDS
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, require_known
+from irregular_data.readers.assemble import assemble
+from irregular_data.readers.episodes import as_table, during, static_table
+from irregular_data.readers.ids import id_texts
+from irregular_data.readers.intake import Intake
+from irregular_data.readers.mimic_items import ITEMS, VASOPRESSORS, VITALS, Item
+from irregular_data.readers.numbers import numbers
+from irregular_data.readers.options import Names, Options, Outcomes, listed, names_by_code
+from irregular_data.readers.sources import Wanted, locate, tables, whole
+from irregular_data.readers.table import Table, texts
+
+MEASURED = {"time": "charttime", "item": "itemid", "unit": "valueuom", "person": "subject_id"}
+GIVEN = {"time": "starttime", "end": "endtime", "item": "itemid", "person": "subject_id", "subject": "stay_id"}
+COLUMNS = {
+    "icu/chartevents": MEASURED | {"subject": "stay_id", "value": "valuenum"},
+    "icu/outputevents": MEASURED | {"subject": "stay_id", "value": "value"},
+    "hosp/labevents": MEASURED | {"value": "valuenum"},
+    "icu/inputevents": GIVEN
+    | {name: name for name in ("amount", "amountuom", "rate", "rateuom", "patientweight", "statusdescription")}
+    | {"category": "ordercategorydescription", "component": "ordercomponenttypedescription"},
+}
+
+
+def read_mimic(
+    root: str | os.PathLike[str],
+    *,
+    outcomes: Outcomes = "map",
+    treatments: Names | Mapping[str, str] = (*VASOPRESSORS, "fluid"),
+    covariates: Names = VITALS,
+    items: Mapping[str, tuple[Any, ...]] | None = None,
+    reported: bool = False,
+    time_unit: str = "hour",
+    **options: Any,
+) -> Cohort:
+    """Read MIMIC-IV with a subject per ICU stay, the patient as its person, and age and sex as static features.
+
+    Args:
+        root: The folder that holds `icu/` and `hosp/`.
+        outcomes, treatments, covariates: Names from the list in docs/formats.md, or from `items`.
+        items: More variables, each as (table, item ids) or (table, item ids, unit), such as
+            {"peep": ("icu/chartevents", [220339])}. Give a treatment's kind in `treatments`.
+        reported: Whether a measurement becomes known only at its `storetime`.
+        **options: The options of `read_events`.
+    """
+    known = ITEMS | {name: Item(*item) for name, item in (items or {}).items()}
+    names = [listed(role) or [] for role in (outcomes, treatments, covariates)]
+    asked = {}
+    for name in (name for role in names for name in role):
+        require_known("MIMIC variable", name, known)
+        require_known(f"table of {name!r}:", known[name].table, COLUMNS)
+        asked[name] = known[name]
+        if (name in names[1]) != (known[name].table == "icu/inputevents"):
+            raise DataError(
+                f"{name!r} is in {known[name].table}. Treatments, and nothing else, are in icu/inputevents."
+            )
+    chosen = Options.of(
+        read_mimic,
+        outcomes=outcomes,
+        treatments=treatments if isinstance(treatments, Mapping) else {name: asked[name].kind for name in names[1]},
+        covariates=[name for name in names[2] if name not in names[0]],
+        time_unit=time_unit,
+        **options,
+    )
+    for name, kind in chosen.treatments.items():
+        require_known(f"kind of the drug {name!r}:", kind, ("bolus", "rate"))
+    # A unit that the user chooses replaces the item's, and so do its conversions.
+    usual = {name: item for name, item in asked.items() if item.unit and chosen.units.get(name, item.unit) == item.unit}
+    chosen.units = {name: str(item.unit) for name, item in usual.items()} | dict(chosen.units)
+    chosen.convert = dict(chosen.convert) | {
+        name: {**item.convert, **chosen.convert.get(name, {})} for name, item in usual.items()
+    }
+    intake, folder = Intake(chosen), Path(root).expanduser()
+    stays = _stays(folder, intake)
+    if chosen.follow_up is None:
+        chosen.follow_up = as_table(stays[["subject", "start", "stop", "reason"]], "icustays")
+    return assemble(_events(folder, asked, stays, reported, intake), intake)
+
+
+def _path(root: Path, table: str, needed: bool = True) -> Any:
+    folder, stem = root / Path(table).parent, Path(table).name
+    # An extract of a table, such as chartevents_vitals.csv.gz, stands in for the whole.
+    found = locate(folder, stem) or sorted(folder.glob(f"{stem}_*"))
+    if needed and not found:
+        raise DataError(f"{root} has no {table}.csv.gz, .csv or .parquet. Give the folder that holds icu/ and hosp/.")
+    return found
+
+
+def _stays(root: Path, intake: Intake) -> pd.DataFrame:
+    def read(table: str, *columns: str) -> Table:
+        return whole(_path(root, table), Wanted({name: name for name in ("subject_id", *columns)}), intake.options)
+
+    table = read("icu/icustays", "stay_id", "intime", "outtime")
+    stays = pd.DataFrame({"subject": id_texts(table, "stay_id"), "person": id_texts(table, "subject_id")})
+    stays["start"], stays["stop"] = intake.times.read(table, "intime"), intake.times.read(table, "outtime")
+
+    table = read("hosp/patients", "gender", "anchor_age", "anchor_year")
+    born = numbers(table, "anchor_year", intake.options) - numbers(table, "anchor_age", intake.options)
+    patients = pd.DataFrame({"born": born, "sex": texts(table["gender"])}, id_texts(table, "subject_id"))
+    stays = stays.join(patients, on="person")
+    stays["age"] = pd.DatetimeIndex(intake.times.clock.labels(stays["start"].to_numpy())).year - stays["born"]
+
+    stays["reason"] = "discharge"
+    if _path(root, "hosp/admissions", needed=False):
+        table = read("hosp/admissions", "deathtime")
+        died = pd.Series(intake.times.read(table, "deathtime")).groupby(id_texts(table, "subject_id")).min()
+        stays.loc[stays["person"].map(died) <= stays["stop"], "reason"] = "death"
+    return stays
+
+
+def _events(root: Path, asked: dict[str, Item], stays: pd.DataFrame, reported: bool, intake: Intake) -> Iterator[Table]:
+    yield from (static_table(stays, name, "patients") for name in ("age", "sex"))
+    for source, columns in COLUMNS.items():
+        # One item may serve a bolus and a rate, since each row is one or the other.
+        kinds = {name: intake.options.treatments.get(name) for name, item in asked.items() if item.table == source}
+        groups = {
+            kind: names_by_code({name: asked[name].ids for name in kinds if kinds[name] == kind})
+            for kind in kinds.values()
+        }
+        if not groups:
+            continue
+        wanted = Wanted(columns | ({"reported": "storetime"} if reported and None in groups else {}))
+        for table in tables(_path(root, source), wanted, intake.options):
+            if None not in groups:
+                yield from _doses(table, groups, intake)
+                continue
+            table = intake.named(table, "item", groups[None].get)
+            if "subject" not in table:
+                stay = during(stays, id_texts(table, "person"), intake.times.read(table, "time"))
+                table = intake.keep(table.with_columns(subject=stay), stay != "", "rows outside every episode")
+            yield table
+
+
+def _doses(table: Table, names: dict[str | None, dict[str, str]], intake: Intake) -> Iterator[Table]:
+    table = intake.named(table, "item", {code: code for group in names.values() for code in group}.get)
+    table = intake.keep(table, texts(table["statusdescription"]) != "Rewritten", "rewritten orders")
+    table = intake.keep(table, texts(table["component"]) != "Mixed solution", "fluids that carry a drug")
+    pushed = np.isin(texts(table["category"]), ["Bolus", "Drug Push"])
+    boluses = intake.named(table.where(pushed), "item", names.get("bolus", {}).get, "boluses of a drug read as a rate")
+    yield boluses.with_columns(value=boluses["amount"], unit=boluses["amountuom"]).only(
+        *GIVEN, "variable", "value", "unit"
+    )
+
+    rates = intake.named(table.where(~pushed), "item", names.get("rate", {}).get, "infusions of a drug read as a bolus")
+    rate, amount, weight = (numbers(rates, name, intake.options) for name in ("rate", "amount", "patientweight"))
+    unit, uncharted = texts(rates["rateuom"]), np.isnan(rate)
+    length = intake.times.read(rates, "end") - intake.times.read(rates, "time")
+    hours = np.where(length > 0, length, np.nan) * SECONDS[intake.options.time_unit] / 3600
+    rate, unit = (
+        np.where(uncharted, amount / hours, rate),
+        np.where(uncharted, texts(rates["amountuom"]) + "/hour", unit),
+    )
+    per_weight = [name for name, wanted in intake.options.units.items() if wanted == "mcg/kg/min"]
+    absolute = (unit == "mcg/min") & np.isin(texts(rates["variable"]), per_weight) & (weight > 0)
+    rate[absolute], unit[absolute] = rate[absolute] / weight[absolute], "mcg/kg/min"
+    yield rates.with_columns(value=rate, unit=pa.array(unit, pa.string())).only(*GIVEN, "variable", "value", "unit")

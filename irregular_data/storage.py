@@ -1,0 +1,76 @@
+"""A cohort as one safetensors file: its arrays, and JSON for the rest. Loading runs no code from the file."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from irregular_data.clock import Clock
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError
+from irregular_data.files import atomic
+from irregular_data.variables import Variable
+
+KEY, VERSION = "cdeite.cohort", 1
+ARRAYS = ("subjects", "offsets", "time", "variable", "value", "last", "reported", "person")
+
+
+def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
+    arrays = {name: array for name in ARRAYS if (array := getattr(cohort, name)) is not None}
+    categories = {}
+    for name, column in cohort.static.items():
+        categorical = isinstance(column.dtype, pd.CategoricalDtype)
+        categories[name] = list(column.cat.categories) if categorical else None
+        arrays[f"static/{name}"] = (column.cat.codes if categorical else column).to_numpy()
+    if cohort.follow_up is not None:
+        arrays |= {name: cohort.follow_up[name].to_numpy() for name in ("start", "stop", "reason")}
+    header = {
+        "version": VERSION,
+        "variables": [asdict(variable) for variable in cohort.variables],
+        "clock": asdict(cohort.clock),
+        "static": categories,
+        "audit": cohort.audit,
+        "texts": {name: array.tolist() for name, array in arrays.items() if array.dtype == object},
+    }
+    numbers = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array.dtype != object}
+    with atomic(path) as temporary:
+        save_file(numbers, temporary, {KEY: json.dumps(header)})
+
+
+def load_cohort(path: str | os.PathLike[str]) -> Cohort:
+    """Reopen what `Cohort.save` wrote."""
+    name, path = os.fspath(path), Path(path).expanduser()
+    if not path.is_file():
+        raise DataError(f"There is no file {name!r}. Give the path that `Cohort.save` wrote.")
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})[KEY])
+            if header["version"] == VERSION:
+                return _cohort(header, {key: file.get_tensor(key) for key in list(file.keys())})
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{name} is cut off, or is not a saved cohort ({error}). Copy or save it again.") from error
+    raise DataError(f"{name} has format {header['version']}, and this cdeite reads {VERSION}. Upgrade cdeite.")
+
+
+def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:
+    arrays |= {name: np.array(texts, object) for name, texts in header["texts"].items()}
+    static = pd.DataFrame(index=pd.RangeIndex(len(arrays["subjects"])))
+    for name, categories in header["static"].items():
+        column = arrays.pop(f"static/{name}")
+        static[name] = column if categories is None else pd.Categorical.from_codes(column, categories)
+    if "start" in arrays:
+        columns = {name: arrays.pop(name) for name in ("start", "stop", "reason")}
+        arrays["follow_up"] = pd.DataFrame({name: pd.Series(one, dtype=one.dtype) for name, one in columns.items()})
+    return Cohort(
+        variables=tuple(Variable(**one | {"categories": tuple(one["categories"])}) for one in header["variables"]),
+        clock=Clock(**header["clock"]),
+        static=static,
+        audit=header["audit"],
+        **arrays,
+    )
