@@ -8,6 +8,7 @@ import pandas as pd
 
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, require_known
+from irregular_data.readers.options import listed
 from irregular_data.readers.visits import read_visits
 
 if TYPE_CHECKING:
@@ -29,18 +30,14 @@ def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "t
         if extra := [dim for dim in variable.dims if dim not in dims]:
             raise DataError(f"{name!r} has the dimension {extra[0]!r}. Split it with .to_dataset(dim=), or drop it.")
     options = _stated(dataset, subject) | options
-    columns = {subject, time, *(options.get(role) for role in ("person", "reported", "end"))}
-    dataset = dataset.assign_coords({name: dataset[name] for name in columns & set(dataset.variables)})
-
     static = [str(name) for name, variable in dataset.data_vars.items() if variable.dims == (subject,)]
-    options.setdefault("static", static)
-    parts = [dataset.drop_vars(static).to_dataframe(dims), dataset[static].to_dataframe()] if static else []
-    frames = [
-        _zoned(frame.reset_index(), dataset).filter(
-            [name for name in dataset.variables if name in columns or name in dataset.data_vars]
-        )
-        for frame in parts or [dataset.to_dataframe(dims)]
-    ]
+    roles = {subject, time, *(options.get(role) for role in ("person", "reported", "end"))}
+    static = options.setdefault("static", [name for name in static if name not in roles])
+    # Static features get a frame of their own, so that they are not repeated at every visit.
+    apart = [name for name in dataset.data_vars if name in (listed(static) or []) and dataset[name].dims == (subject,)]
+    frames = [dataset.drop_vars(apart).to_dataframe(dims), *([dataset[apart].to_dataframe()] if apart else [])]
+    unused = [name for name in [*dataset.coords, *dims] if name not in roles]
+    frames = [_zoned(frame.reset_index().drop(columns=unused, errors="ignore"), dataset) for frame in frames]
     return read_visits(frames, subject=subject, time=time, **options)
 
 

@@ -15,8 +15,8 @@ def during(episodes: pd.DataFrame, person: NDArray[Any], time: Float[np.ndarray,
 
     `episodes` has a row for each, with its subject, person, start and stop.
     """
-    rows = pd.DataFrame({"person": pd.array(person, "str"), "time": time}).dropna().sort_values("time")
-    known = episodes.dropna(subset="start").astype({"person": "str"}).sort_values(["start", "subject"])
+    rows = pd.DataFrame({"person": pd.array(person, "string"), "time": time}).dropna().sort_values("time")
+    known = episodes.dropna(subset="start").astype({"person": "string"}).sort_values(["start", "subject"])
     latest = pd.merge_asof(rows, known, left_on="time", right_on="start", by="person")
     inside = (latest["subject"].notna() & ~(latest["time"] > latest["stop"])).to_numpy()
     found = np.full(len(time), "", object)

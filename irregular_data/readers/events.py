@@ -1,6 +1,7 @@
 """Tables with one row per measurement or treatment record."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from irregular_data.cohort import Cohort
@@ -8,6 +9,7 @@ from irregular_data.readers.assemble import assemble
 from irregular_data.readers.intake import Intake
 from irregular_data.readers.options import Names, Options, Outcomes
 from irregular_data.readers.sources import Wanted, tables
+from irregular_data.readers.table import Table
 
 
 def read_events(
@@ -49,9 +51,19 @@ def read_events(
         read_events, outcomes=outcomes, treatments=treatments, time_unit=time_unit, covariates=covariates, **options
     )
     extras = {"end": end, "reported": reported, "person": person, "unit": None if unit == "unit" else unit}
+    named = {role: name for role, name in extras.items() if name is not None}
     wanted = Wanted(
         {"subject": subject, "time": time, "variable": variable, "value": value},
-        optional={"unit": "unit"} if unit == "unit" else {},
-        somewhere={role: name for role, name in extras.items() if name is not None},
+        optional=({"unit": "unit"} if unit == "unit" else {}) | ({} if end else {"unused": "end"}),
+        somewhere=named,
     )
-    return assemble(tables(source, wanted, chosen), Intake(chosen))
+    return assemble(_with_warning(tables(source, wanted, chosen), chosen), Intake(chosen))
+
+
+def _with_warning(batches: Iterator[Table], options: Options) -> Iterator[Table]:
+    """An infusion whose end is overlooked would run for ever."""
+    for table in batches:
+        if "unused" in table and "rate" in options.treatments.values():
+            message = f"{table.source} has a column 'end' that is not read. If rates stop then, give end='end'."
+            warnings.warn(message, stacklevel=4)
+        yield table

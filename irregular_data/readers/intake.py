@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from irregular_data.readers.catalogue import Catalogue
 from irregular_data.readers.ids import read_ids
 from irregular_data.readers.names import key, matches
-from irregular_data.readers.numbers import BOUND, Cells, cells, parse
+from irregular_data.readers.numbers import BOUND, Cells, parse, values_of
 from irregular_data.readers.options import Options
 from irregular_data.readers.rows import Rows, column, select
 from irregular_data.readers.table import Table, fit, labels
@@ -66,7 +66,7 @@ class Intake:
 
     def add(self, table: Table) -> None:
         self.sources[table.source] = None
-        values = cells(table, "value", self.options)
+        values = values_of(table, self.options)
         named = values.filled
         if not named.all():  # An empty cell still shows that its subject exists; a note below the table does not.
             named = named | np.all([table.filled(name) for name in ("subject", "time", "variable")], axis=0)
@@ -178,7 +178,14 @@ class Intake:
                 "{variable!r} is {value!r}, but is declared 'binary'. Code it as 0 or 1.",
             )
         if "end" in rows:
-            table.refuse(rows["end"] < time, "{variable!r} ends at {end}, before its start at {time}. Correct the row.")
+            shown = self.times.clock.labels
+            table.refuse(
+                rows["end"] < time,
+                lambda row: (
+                    f"{table.cell('variable', row)!r} ends at {shown(rows['end'][row])}, before its start at "
+                    f"{shown(time[row])}. Correct the row."
+                ),
+            )
             table.refuse(
                 (rows["end"] > time) & _of(kind, rows, "choice"),
                 "the choice {variable!r} ends at {end}, and what holds after that is unknown. Leave its end empty, and "

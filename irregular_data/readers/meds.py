@@ -186,7 +186,9 @@ class _Shards:
         time = self.intake.times.read(table, "time")
         subject = np.where(subject == "", during(episodes, person, time), subject)
         shared = np.flatnonzero((subject == "") & np.isnan(time))
-        copies = pd.DataFrame({"row": shared, "person": pd.array(person[shared], "str")}).merge(episodes, on="person")
+        copies = pd.DataFrame({"row": shared, "person": pd.array(person[shared], "string")}).merge(
+            episodes, on="person"
+        )
         rows = np.concatenate([np.flatnonzero(subject != ""), copies["row"]])
         self.intake.audit["rows outside every episode"] += len(table) - len(np.unique(rows))
         return table.take(rows).with_columns(subject=np.concatenate([subject[subject != ""], copies["subject"]]))

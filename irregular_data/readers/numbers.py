@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -43,11 +44,17 @@ def cells(table: Table, column: str, options: Options) -> Cells:
     words = trimmed(values)
     number = parse(table, words, codes, options)
     empty = flags(pc.is_in(pc.utf8_lower(words), pa.array(MISSING + [word.lower() for word in options.missing])))
-    number[empty] = np.nan
     is_word = np.isnan(number) & ~empty
     if not is_word.any():
         return Cells(number[codes])
     return Cells(number[codes], np.where(is_word, is_word.cumsum() - 1, -1)[codes], words.filter(is_word))
+
+
+def values_of(table: Table, options: Options) -> Cells:
+    """The value column. Only here is a number in `missing`, such as -1, an empty cell: it may be a real time."""
+    read = cells(table, "value", options)
+    codes = [float(word) for word in options.missing if re.fullmatch(PLAIN, word)]
+    return read._replace(number=np.where(np.isin(read.number, codes), np.nan, read.number)) if codes else read
 
 
 def numbers(table: Table, column: str, options: Options) -> Float[np.ndarray, " rows"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -134,7 +135,7 @@ def readable(path: Path, name: str) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (OSError, ValueError, BadZipFile) as error:
+    except (OSError, ValueError, LookupError, BadZipFile) as error:
         cause = " ".join(str(error).split("Possible")[0].split())[:400]
         raise DataError(
             f"{name} cannot be read: {cause} Check that the file is whole and has one kind of line end. "
@@ -163,11 +164,14 @@ def _sheet(path: Path, options: Options) -> Iterator[list[pa.Array]]:
 def _delimited(path: Path, options: Options) -> Iterator[list[pa.Array]]:
     import duckdb  # Frames are read without it.
 
-    dialect: dict[str, Any] = {"header": False, "all_varchar": True, "null_padding": True, "parallel": False}
+    # Every line comes through as text. DuckDB finds the delimiter, but may not take any row for a comment.
+    query = """from read_csv(getvariable('path'), encoding=getvariable('encoding'), header=false, all_varchar=true,
+        null_padding=true, parallel=false, quote='"', comment='', hive_partitioning=false)"""
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
-            result = connection.read_csv(os.fspath(path.resolve()), encoding=options.encoding, **dialect)
-            for batch in result.to_arrow_reader(BATCH_ROWS):
+            connection.execute("set variable path = ?", [glob.escape(str(path.resolve()))])
+            connection.execute("set variable encoding = ?", [options.encoding])
+            for batch in connection.sql(query).to_arrow_reader(BATCH_ROWS):
                 yield batch.columns
     except duckdb.Error as error:
         raise ValueError(str(error)) from error

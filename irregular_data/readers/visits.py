@@ -52,9 +52,11 @@ def _melted(visits: Iterable[Table], intake: Intake) -> Iterator[Table]:
         marks(table)  # One column's numbers may show how to read another's.
         names = [name[1:] for name in table.columns if name.startswith("=")]
         filled = {name: table.filled(f"={name}") for name in names}
-        intake.audit["rows with no value"] += len(table) - int(np.any(list(filled.values()), axis=0).sum())
+        used = np.any(list(filled.values()), axis=0)
         shared = table.only("subject", "time", "end", "reported", "person")
-        intake.times.read(shared.where(np.any(list(filled.values()), axis=0)), "time")  # Likewise for dates.
+        time = np.full(len(table), np.nan)
+        time[used] = intake.times.read(intake.keep(shared, used, "rows with no value"), "time")
+        shared = shared.with_times(time=time)
         position, count = 2 * (count + np.arange(len(table))), count + len(table)
         for name in names:
             events = shared.with_columns(
