@@ -11,7 +11,7 @@ GAPS = re.compile(r"(?<![\d\s_])[\s_]+|[\s_]+(?![\d\s_])")
 
 def key(name: object) -> str:
     """What is left of a name without its letter case, spaces, underscores and a closing full stop."""
-    return GAPS.sub("", unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")).replace(" ", "_")
+    return GAPS.sub("", unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".\0")).replace(" ", "_")
 
 
 def matches(name: str, candidates: Collection[str]) -> list[str]:

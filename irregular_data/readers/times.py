@@ -17,6 +17,7 @@ from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
 
 ELAPSED = r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 ZONED = r".*\d:?\d\d(?:[.,]\d+)?\s*(?:[AaPp][Mm]\s*)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)"
+NAMED_ZONE = r".*:\d\d.*[A-Z]{3,}"  # Such as EST or CST, which stand for several offsets.
 HAS_CLOCK = r".*(?:\d:\d|\dT\d).*"
 YEAR_LAST = r"^(?P<first>\d{1,2})[./-] ?(?P<second>\d{1,2})[./-] ?(?P<year>\d{4}|\d\d)(?P<rest>(?:[ T,].*)?)$"
 # The general parser would complete a partial date from today's, so it sees only whole ones.
@@ -100,7 +101,7 @@ class Times:
         iso = fit(words, r"\d{4}-\d\d?-\d.*|\d{8}T\d.*")
         ticks[iso] = _stamps(words.filter(iso), "ISO8601")
         if np.isnat(ticks).any():
-            other = np.isnat(ticks) & fit(words, WHOLE_DATE)
+            other = np.isnat(ticks) & fit(words, WHOLE_DATE) & (fit(words, ZONED) | ~fit(words, NAMED_ZONE))
             ticks[other] = _stamps(words.filter(other), "mixed")
         return ticks, ~elapsed, ~elapsed & fit(words, ZONED) & fit(words, HAS_CLOCK)
 
@@ -134,6 +135,6 @@ class Times:
 
 
 def _stamps(words: pa.Array, pattern: str) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):  # A zone such as EST is reported as an unreadable time.
+    with warnings.catch_warnings(action="ignore"):  # What it cannot read is reported by row.
         stamps = pd.to_datetime(words.to_numpy(zero_copy_only=False), format=pattern, utc=True, errors="coerce")
     return stamps.tz_localize(None).as_unit("us").to_numpy()
