@@ -1,0 +1,119 @@
+"""Causal control paths for the models: nothing in a step depends on a later row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.decision import Treatments
+from irregular_data.scaling import Scaling
+from solvers.control import Control
+from solvers.schedule import Events, Kind, step_through
+
+VALUE_LIMIT = 1e4  # In standard units. It keeps squares finite in float32, and alters no real value.
+import os
+MODE = os.environ.get("MODE", "both")
+
+
+class Slot(NamedTuple):
+    """One thing that a variable's row does. A category has a slot per level, set to 1 or 0."""
+
+    variable: int
+    kind: Kind
+    column: int
+    level: int  # -1 for a number.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a cohort's variables drive a solve.
+
+    Measurements are readings. Boluses move a channel at once. Rates and choices move a channel
+    steadily, so that a dose counts in proportion, and are also held as inputs, so that it need not.
+    """
+
+    scaling: Scaling
+    step: float  # The longest step, in the model's time.
+    growth: float = 0.25
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        slots: list[Slot] = []
+        used = {"readings": 0, "channels": 1, "inputs": 0}
+        spaces = {Kind.READING: "readings", Kind.DOSE: "channels", Kind.RATE: "channels", Kind.INPUT: "inputs"}
+        for index, variable in enumerate(self.scaling.variables):
+            held = {"both": [Kind.RATE, Kind.INPUT], "rate": [Kind.RATE], "input": [Kind.INPUT]}[MODE]
+            kinds = held if variable.holds else [Kind.DOSE if variable.kind == "bolus" else Kind.READING]
+            for kind in kinds:
+                for level in range(len(variable.categories)) or [-1]:
+                    slots.append(Slot(index, kind, used[spaces[kind]], level))
+                    used[spaces[kind]] += 1
+        return slots
+
+    def count(self, *kinds: Kind) -> int:
+        return sum(slot.kind in kinds for slot in self.slots)
+
+    @property
+    def channels(self) -> int:
+        return 1 + self.count(Kind.DOSE, Kind.RATE)
+
+    @property
+    def inputs(self) -> int:
+        return self.count(Kind.INPUT)
+
+    @property
+    def readings(self) -> int:
+        """The outcomes are the first readings."""
+        return self.count(Kind.READING)
+
+    @property
+    def static(self) -> int:
+        return sum(feature.width for feature in self.scaling.static)
+
+    def events(self, rows: Cohort | Treatments, time: Float[np.ndarray, " rows"]) -> Events:
+        """Rows of an aligned cohort as scaled events, at these times on the model's clock."""
+        value = np.empty(len(time))
+        for index, scale in enumerate(self.scaling.scales):
+            chosen = np.flatnonzero(rows.variable == index)
+            value[chosen] = scale.apply(rows.value[chosen])
+        owner, kind, column, level = np.array(self.slots).T
+        fan = np.bincount(owner, minlength=len(self.scaling.variables))
+        copies = fan[rows.variable]
+        slot, value = spans(offsets_of(fan)[rows.variable], copies), value.clip(-VALUE_LIMIT, VALUE_LIMIT).repeat(copies)
+        if (level >= 0).any():
+            value = np.where(level[slot] < 0, value, value == level[slot])
+        return Events(offsets_of(copies)[rows.offsets], time.repeat(copies), kind[slot], column[slot], value)
+
+    def control(self, events: Events, end: Float[np.ndarray, " batch"], static: Float[np.ndarray, "batch static"]) -> Control:
+        """Step each subject from time 0 to its end."""
+        sizes = {"channels": self.channels, "inputs": self.inputs, "variables": self.readings}
+        control = step_through(events, np.zeros(len(end)), end, step=self.step, growth=self.growth, **sizes)
+        return replace(control, static=torch.tensor(static, dtype=torch.float32))
+
+    def record(self, cohort: Cohort, end: Float[np.ndarray, " subjects"]) -> Control:
+        """An aligned cohort's whole records, each from its start to its end, which no event may follow."""
+        start, unit = np.fmin(starts(cohort), end), self.scaling.per_model_time(cohort.time_unit)
+        events = self.events(cohort, (cohort.time - start.repeat(cohort.counts)) / unit)
+        control = self.control(events, (end - start) / unit, self.scaling.encode_static(cohort))
+        return replace(control, subjects=cohort.subjects)
+
+
+def starts(cohort: Cohort) -> Float[np.ndarray, " subjects"]:
+    """When each record begins: at its first event, or at the start of its follow-up if that is earlier."""
+    first = np.full(len(cohort), np.nan)
+    first[cohort.counts > 0] = cohort.time[cohort.offsets[:-1][cohort.counts > 0]]
+    return first if cohort.follow_up is None else np.fmin(first, cohort.follow_up["start"].to_numpy())
+
+
+def until(cohort: Cohort, ends: Float[np.ndarray, " subjects"]) -> Cohort:
+    """The cohort without the events that follow each subject's end."""
+    filled = cohort.counts > 0
+    if (cohort.time[cohort.offsets[1:][filled] - 1] <= ends[filled]).all():
+        return cohort
+    return cohort.where(cohort.time <= ends.repeat(cohort.counts))
