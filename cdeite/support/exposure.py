@@ -1,0 +1,143 @@
+"""How much of each treatment a subject is getting, and has had, at any time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numba
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Treatments
+from irregular_data.scaling import Scaling
+
+# An exposure's last axis: the rate or the last bolus; the largest so far; the number of boluses or the time spent on a
+# rate; then a fading total for each of MEMORIES. Doses are in typical doses, and times in horizons.
+DOSE, PEAK, USED, TOTALS = 0, 1, 2, 3
+MEMORIES = np.array([1 / 16, 1 / 2, 4])
+
+Exposure = Float[np.ndarray, "queries drugs measures"]
+
+
+@dataclass(frozen=True)
+class Drugs:
+    """A scaling's treatments. Each category of a choice counts as a drug, at a rate of 1 or 0."""
+
+    scaling: Scaling
+
+    @cached_property
+    def _table(self) -> Int[np.ndarray, "2 drugs"]:
+        rows = [
+            (index, category)
+            for index, variable in enumerate(self.scaling.variables)
+            if variable.role == "treatment"
+            for category in range(len(variable.categories)) or [-1]
+        ]
+        return np.array(rows, np.int64).reshape(-1, 2).T.copy()
+
+    @cached_property
+    def names(self) -> list[str]:
+        variables = [(self.scaling.variables[index], category) for index, category in self._table.T]
+        return [one.name if category < 0 else f"{one.name} = {one.categories[category]}" for one, category in variables]
+
+    @cached_property
+    def holds(self) -> Bool[np.ndarray, " drugs"]:
+        return np.array([self.scaling.variables[index].holds for index in self._table[0]], bool)
+
+    @cached_property
+    def pairs(self) -> Int[np.ndarray, "2 pairs"]:
+        """The drugs that could be given together."""
+        return np.array(np.nonzero(self._table[0][:, None] < self._table[0]))
+
+    def expose(
+        self,
+        rows: Cohort | Treatments,
+        horizon: float,
+        owner: Int[np.ndarray, " queries"],
+        time: Float[np.ndarray, " queries"],
+        *,
+        inclusive: bool = False,
+        start: Exposure | None = None,
+    ) -> Exposure:
+        """The exposure of each `owner` at each `time`: just before it, or with its own rows if `inclusive`.
+
+        `horizon` is in the rows' unit, and `start` is each subject's exposure at time 0. Sorted queries cost one pass.
+        """
+        first = np.searchsorted(self._table[0], np.arange(len(self.scaling.variables) + 1))
+        spread = np.array([self.scaling.scales[index].spread for index in self._table[0]], float)
+        start = np.zeros((0, len(spread), TOTALS + len(MEMORIES))) if start is None else start
+        drugs = (first, self._table[1], self.holds, spread)
+        return _expose(*columns(rows), *drugs, float(horizon), *map(_plain, (owner, time, start)), inclusive)
+
+
+def columns(rows: Cohort | Treatments) -> tuple[np.ndarray, ...]:
+    """Offsets, times, variables and values, of the one type each that the kernels are compiled for."""
+    return tuple(map(_plain, (rows.offsets, rows.time, rows.variable.astype(np.int16, copy=False), rows.value)))
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    return np.require(array, requirements="CW")
+
+
+@numba.njit(cache=True)
+def _fade(state: np.ndarray, holds: np.ndarray, elapsed: float) -> None:
+    for memory in range(len(MEMORIES)):
+        kept = np.exp(-elapsed / MEMORIES[memory])
+        for drug in range(len(holds)):
+            steady = state[drug, DOSE] if holds[drug] else 0.0
+            state[drug, TOTALS + memory] = steady + (state[drug, TOTALS + memory] - steady) * kept
+    for drug in range(len(holds)):
+        if holds[drug] and state[drug, DOSE] > 0:
+            state[drug, USED] += elapsed
+
+
+@numba.njit(cache=True)
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    # Slice assignment takes Numba seconds to compile.
+    for drug in range(source.shape[0]):
+        for measure in range(source.shape[1]):
+            target[drug, measure] = source[drug, measure]
+
+
+@numba.njit(cache=True, nogil=True)
+def _expose(
+    offsets: np.ndarray,
+    time: np.ndarray,
+    variable: np.ndarray,
+    value: np.ndarray,
+    first: np.ndarray,
+    category: np.ndarray,
+    holds: np.ndarray,
+    spread: np.ndarray,
+    horizon: float,
+    owner: np.ndarray,
+    when: np.ndarray,
+    start: np.ndarray,
+    inclusive: bool,
+) -> np.ndarray:
+    result = np.empty((len(owner), start.shape[1], start.shape[2]))
+    state, blank = np.zeros(start.shape[1:]), np.zeros(start.shape[1:])
+    row, now = 0, 0.0
+    for query in range(len(owner)):
+        subject, until = owner[query], when[query]
+        if query == 0 or subject != owner[query - 1] or until < when[query - 1]:
+            _copy(start[subject] if len(start) else blank, state)
+            row, now = offsets[subject], 0.0 if len(start) else -np.inf
+        while row < offsets[subject + 1] and (time[row] < until or (inclusive and time[row] == until)):
+            if first[variable[row]] < first[variable[row] + 1]:
+                _fade(state, holds, (time[row] - now) / horizon)
+                now = time[row]
+            for drug in range(first[variable[row]], first[variable[row] + 1]):
+                dose = value[row] / spread[drug] if category[drug] < 0 else 1.0 * (value[row] == category[drug])
+                state[drug, DOSE], state[drug, PEAK] = dose, max(dose, state[drug, PEAK])
+                if not holds[drug] and dose > 0:
+                    state[drug, USED] += 1
+                    for memory in range(len(MEMORIES)):
+                        state[drug, TOTALS + memory] += dose
+            row += 1
+        # Fading a copy keeps each answer the same to the last bit, whatever else is asked.
+        _copy(state, result[query])
+        _fade(result[query], holds, (until - now) / horizon)
+    return result

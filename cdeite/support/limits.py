@@ -1,0 +1,32 @@
+"""What enough training subjects have reached. Every rule gives a strain, which is over 1 beyond its limit."""
+
+from __future__ import annotations
+
+import numpy as np
+from jaxtyping import Float, Int
+
+HANDFUL = 5  # What fewer subjects have done is not evidence.
+MARGIN = 1.1  # How far past a limit still counts as at it.
+TINY = 1e-12
+
+Arrays = dict[str, np.ndarray]
+Strains = dict[str, np.ndarray]
+
+
+def highest(values: Float[np.ndarray, "rows ..."], owner: Int[np.ndarray, " rows"]) -> np.ndarray:
+    """The highest value that a handful of subjects reached, or -inf. `owner` is sorted, and NaN is no value."""
+    first = np.flatnonzero(np.diff(owner, prepend=-1))
+    if len(first) < HANDFUL:
+        return np.full(values.shape[1:], -np.inf)
+    peaks = np.fmax(np.fmax.reduceat(values, first), -np.inf)
+    return np.asarray(np.partition(peaks, -HANDFUL, 0)[-HANDFUL])
+
+
+def blur(values: np.ndarray) -> np.ndarray:
+    """Round to a grid of 4% steps, so that a saved limit is nobody's own value. Negatives become zero."""
+    with np.errstate(divide="ignore"):
+        return np.asarray(np.exp2(np.round(16 * np.log2(np.maximum(values, 0))) / 16))
+
+
+def above(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    return values / (MARGIN * limit + TINY)
