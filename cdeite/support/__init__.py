@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from cdeite.support import doses, habits, histories
+from cdeite.support import doses, habits, histories, protocols
 from cdeite.support.exposure import DOSE, USED, Drugs
 from cdeite.support.limits import TINY, Arrays, Strains
 from cdeite.support.summary import Summary
 from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.decision import Decision, Treatments
+from irregular_data.layout import starts
 from irregular_data.scaling import Scaling
 
 __all__ = ["THRESHOLD", "Summary", "Support"]
@@ -40,8 +41,9 @@ class Support:
         cohort = cohort.take(np.sort(np.random.default_rng(0).permutation(usable)[: int(size)]))
         ends = cohort.last if cohort.follow_up is None else cohort.follow_up["stop"].to_numpy(float)
         support = cls({}, Drugs(scaling), horizon)
-        for rules in (doses, histories, habits):
-            support.limits.update(rules.learn(cohort, support.drugs, support._horizon_in(cohort.time_unit), ends))
+        began, span = np.fmin(starts(cohort), ends), support._horizon_in(cohort.time_unit)
+        for rules in (doses, protocols, histories, habits):
+            support.limits.update(rules.learn(cohort, support.drugs, span, began, ends))
         return support
 
     def arrays(self) -> Arrays:
@@ -97,6 +99,7 @@ class Support:
         exposure = np.concatenate([asked, drugs.expose(rows, horizon, owner, rows.time, inclusive=True, start=start)])
         age = np.append(elapsed[:, None] + after / horizon, elapsed[owner] + rows.time / horizon)
         instants = doses.strains(self.limits, drugs, exposure, age)
+        instants |= protocols.strains(self.limits, drugs, exposure, age)
         table = np.reshape(list(instants.values()), (len(instants), len(age))).T
         worst = np.zeros((len(lanes), len(after) + 1, len(instants)))
         np.maximum.at(worst, (owner, after.searchsorted(rows.time, "right")), table[len(asked) :])

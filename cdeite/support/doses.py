@@ -8,24 +8,18 @@ from jaxtyping import Float, Int
 from cdeite.support.exposure import DOSE, PEAK, TOTALS, Drugs, Exposure
 from cdeite.support.limits import MARGIN, TINY, Arrays, Strains, above, blur, highest
 from irregular_data.cohort import Cohort
-from irregular_data.layout import starts
 
 LEVELS = 2 ** np.arange(-3.3, 7, 0.5)  # Of a fading total. Less than the first does not make a combination.
 TOGETHER = slice(TOTALS, TOTALS + 2)  # Doses that only the longest memory joins are a sequence.
 GRACE = 1 / 8  # Of the horizon: how much sooner or later than anyone's a first dose may come.
 
 
-def learn(cohort: Cohort, drugs: Drugs, horizon: float, ends: Float[np.ndarray, " subjects"]) -> Arrays:
-    # Totals rise or fall steadily between treatments, so they peak at one, or at the record's end.
-    given = cohort.is_treatment & (cohort.time <= ends[cohort.owner])
-    owner, time = np.append(cohort.owner[given], np.arange(len(cohort))), np.append(cohort.time[given], ends)
-    order = np.argsort(owner, kind="stable")
-    owner, time = owner[order], time[order]
-    exposure = drugs.expose(cohort, horizon, owner, time, inclusive=True)
+def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
+    owner, time, exposure = drugs.trace(cohort, horizon, ends)
     dose = np.where(exposure[..., DOSE] > 0, exposure[..., DOSE], np.nan)
 
     first = np.full((len(cohort), len(drugs.names)), np.inf)
-    elapsed = (time - np.fmin(starts(cohort), ends)[owner]) / horizon
+    elapsed = (time - began[owner]) / horizon
     np.minimum.at(first, owner, np.where(dose > 0, elapsed[:, None], np.inf))
     subjects = np.arange(len(cohort))
 

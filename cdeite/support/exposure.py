@@ -37,6 +37,10 @@ class Drugs:
         ]
         return np.array(rows, np.int64).reshape(-1, 2).T.copy()
 
+    @property
+    def variables(self) -> Int[np.ndarray, " drugs"]:
+        return self._table[0]
+
     @cached_property
     def names(self) -> list[str]:
         variables = [(self.scaling.variables[index], category) for index, category in self._table.T]
@@ -44,12 +48,12 @@ class Drugs:
 
     @cached_property
     def holds(self) -> Bool[np.ndarray, " drugs"]:
-        return np.array([self.scaling.variables[index].holds for index in self._table[0]], bool)
+        return np.array([self.scaling.variables[index].holds for index in self.variables], bool)
 
     @cached_property
     def pairs(self) -> Int[np.ndarray, "2 pairs"]:
         """The drugs that could be given together."""
-        return np.array(np.nonzero(self._table[0][:, None] < self._table[0]))
+        return np.array(np.nonzero(self.variables[:, None] < self.variables))
 
     def expose(
         self,
@@ -65,11 +69,20 @@ class Drugs:
 
         `horizon` is in the rows' unit, and `start` is each subject's exposure at time 0. Sorted queries cost one pass.
         """
-        first = np.searchsorted(self._table[0], np.arange(len(self.scaling.variables) + 1))
-        spread = np.array([self.scaling.scales[index].spread for index in self._table[0]], float)
+        first = np.searchsorted(self.variables, np.arange(len(self.scaling.variables) + 1))
+        spread = np.array([self.scaling.scales[index].spread for index in self.variables], float)
         start = np.zeros((0, len(spread), TOTALS + len(MEMORIES))) if start is None else start
         drugs = (first, self._table[1], self.holds, spread)
         return _expose(*columns(rows), *drugs, float(horizon), *map(_plain, (owner, time, start)), inclusive)
+
+    def trace(
+        self, cohort: Cohort, horizon: float, ends: Float[np.ndarray, " subjects"]
+    ) -> tuple[Int[np.ndarray, " queries"], Float[np.ndarray, " queries"], Exposure]:
+        """The owner, time and exposure at each treatment and each record's end. No total peaks anywhere else."""
+        given = cohort.is_treatment & (cohort.time <= ends[cohort.owner])
+        owner, time = np.append(cohort.owner[given], np.arange(len(cohort))), np.append(cohort.time[given], ends)
+        order = np.argsort(owner, kind="stable")
+        return owner[order], time[order], self.expose(cohort, horizon, owner[order], time[order], inclusive=True)
 
 
 def columns(rows: Cohort | Treatments) -> tuple[np.ndarray, ...]:

@@ -10,9 +10,8 @@ from cdeite.support.exposure import DOSE, PEAK, TOTALS, USED, Drugs
 from cdeite.support.limits import HANDFUL, TINY, Arrays, Strains
 from cdeite.support.summary import Summary
 from irregular_data.cohort import Cohort
-from irregular_data.layout import starts
 
-RARE = 0.005  # The chance below which something is almost never done.
+RARE = 0.02  # The chance below which something is almost never done.
 # The windows' edges, in horizons. They fall just short, so that round-off never moves a dose across one.
 EDGES = np.array([0, 1 / 4, 1 / 2, 1]) * (1 - 1e-6)
 MOMENTS = 6000  # How many the models learn from. With many drugs there are fewer.
@@ -34,10 +33,10 @@ def conduct(
     return np.stack([given, np.where(drugs.holds[:, None], off, ~given & (reach >= EDGES[1:]))], -2)
 
 
-def learn(cohort: Cohort, drugs: Drugs, horizon: float, ends: Float[np.ndarray, " subjects"]) -> Arrays:
+def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
     from sklearn.linear_model import LogisticRegression  # Slow to import, and prediction does without it.
 
-    owner, time = _moments(cohort, ends, MOMENTS * 4 // max(4, len(drugs.names)))
+    owner, time = _moments(cohort, began, ends, MOMENTS * 4 // max(4, len(drugs.names)))
     summary = Summary.at(cohort, drugs, horizon, owner, time)
     numbers = np.array([one.role != "treatment" and not one.categories for one in cohort.variables])
     counts = np.bincount(cohort.variable, minlength=len(numbers)) * numbers
@@ -64,14 +63,13 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, ends: Float[np.ndarray, 
 
 
 def _moments(
-    cohort: Cohort, ends: Float[np.ndarray, " subjects"], count: int
+    cohort: Cohort, began: np.ndarray, ends: np.ndarray, count: int
 ) -> tuple[Int[np.ndarray, " moments"], Float[np.ndarray, " moments"]]:
     """Times to decide at, as many for each subject. Half are at a measurement, since care often follows one."""
     random = np.random.default_rng(0)
     measured = cohort.where(~cohort.is_treatment)
     owner = np.arange(count) * len(cohort) // count
-    began = np.fmin(starts(cohort), ends)[owner]
-    time = began + random.random(count) * (ends[owner] - began)
+    time = began[owner] + random.random(count) * (ends - began)[owner]
     row = measured.offsets[owner] + (random.random(count) * measured.counts[owner]).astype(int)
     snap = (random.random(count) < 0.5) & (measured.counts[owner] > 0)
     time[snap] = measured.time[row[snap]]

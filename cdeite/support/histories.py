@@ -9,13 +9,12 @@ from cdeite.support.exposure import DOSE, PEAK, Drugs
 from cdeite.support.limits import HANDFUL, TINY, Arrays, Strains, above, blur, highest
 from cdeite.support.summary import Summary
 from irregular_data.cohort import Cohort
-from irregular_data.layout import starts
 
 LEEWAY = 1.5  # Standard deviations past the training range.
 FAR = 2.0  # Times the longest record, the longest silence or the largest dose.
 
 
-def learn(cohort: Cohort, drugs: Drugs, horizon: float, ends: Float[np.ndarray, " subjects"]) -> Arrays:
+def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
     scaling, owner, subjects = drugs.scaling, cohort.owner, np.arange(len(cohort))
     ranges, shared = [], np.zeros((len(scaling.variables), max(len(one.categories) for one in scaling.variables)))
     for index, (variable, scale) in enumerate(zip(scaling.variables, scaling.scales, strict=True)):
@@ -24,7 +23,7 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, ends: Float[np.ndarray, 
         for code in range(len(variable.categories)):
             shared[index, code] = len(np.unique(owner[rows][cohort.value[rows] == code]))
 
-    lengths = (ends - np.fmin(starts(cohort), ends)) / horizon
+    lengths = (ends - began) / horizon
     final = Summary.at(cohort, drugs, horizon, subjects, ends)
     measured, gaps = ~cohort.is_treatment, final.silence.copy()
     within = np.diff(owner[measured]) == 0
