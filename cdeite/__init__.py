@@ -7,10 +7,24 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "cdeite.estimators.estimator": ["Estimator"],
+    "cdeite.estimators.presets": ["GCDE"],
+    "cdeite.estimators.storage": ["load"],
+    "cdeite.plotting": ["plot"],
+    "cdeite.reporting": ["report"],
     "irregular_data.cohort": ["Cohort"],
     "irregular_data.errors": ["DataError"],
     "irregular_data.plan": ["Plan"],
-    "irregular_data.readers": ["read_events", "read_visits"],
+    "irregular_data.readers": [
+        "load_cohort",
+        "read_events",
+        "read_meds",
+        "read_mimic",
+        "read_nonmem",
+        "read_omop",
+        "read_visits",
+        "read_xarray",
+    ],
     "solvers.brownian": ["Brownian"],
     "solvers.choice": ["Solver"],
     "solvers.control": ["Control"],
@@ -18,7 +32,7 @@ _HOMES = {
     "solvers.fields": ["MLPField", "SurpriseJump", "Terms"],
     "solvers.solve": ["Solution", "SolverError", "solve"],
 }
-_MODULES = ["datasets", "metrics"]
+_MODULES = ["datasets", "encoders", "heads", "metrics"]
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = [*_HOME_OF, *_MODULES]
 

@@ -1,7 +1,13 @@
 """The error for bad input, and the check behind every "unknown name" message."""
 
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
 from difflib import get_close_matches
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+Options = ParamSpec("Options")
+Result = TypeVar("Result")
 
 
 class DataError(ValueError):
@@ -16,3 +22,16 @@ def require_known(what: str, name: object, valid: Collection[object]) -> None:
     options = list(valid)
     more = f" and {len(options) - 30} more" if len(options) > 30 else ""
     raise DataError(f"Unknown {what} {name!r}.{hint} Choose from {options[:30]}{more}.")
+
+
+def lists_options(function: Callable[Options, Result]) -> Callable[Options, Result]:
+    """Make the error for a misspelt keyword list the valid ones, as Python's own does not."""
+    valid = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def checked(*arguments: Options.args, **options: Options.kwargs) -> Result:
+        for name in options:
+            require_known("option", name, valid)
+        return function(*arguments, **options)
+
+    return checked

@@ -16,9 +16,8 @@ from irregular_data.scaling import Scaling
 from solvers.control import Control
 from solvers.schedule import Events, Kind, step_through
 
+STEP, GROWTH = 1.0, 0.25  # A step is a unit of the model's time, or this share of the time since the last event.
 VALUE_LIMIT = 1e4  # In standard units. It keeps squares finite in float32, and alters no real value.
-import os
-MODE = os.environ.get("MODE", "both")
 
 
 class Slot(NamedTuple):
@@ -34,21 +33,19 @@ class Slot(NamedTuple):
 class Layout:
     """How a cohort's variables drive a solve.
 
-    Measurements are readings. Boluses move a channel at once. Rates and choices move a channel
-    steadily, so that a dose counts in proportion, and are also held as inputs, so that it need not.
+    Measurements are readings, a bolus moves a channel at once, and rates and choices are held as inputs.
     """
 
     scaling: Scaling
-    step: float  # The longest step, in the model's time.
-    growth: float = 0.25
+    infused: bool = True  # Whether rates and choices also move a channel, so that a dose counts in proportion.
 
     @cached_property
     def slots(self) -> list[Slot]:
         slots: list[Slot] = []
         used = {"readings": 0, "channels": 1, "inputs": 0}
         spaces = {Kind.READING: "readings", Kind.DOSE: "channels", Kind.RATE: "channels", Kind.INPUT: "inputs"}
+        held = [Kind.RATE, Kind.INPUT] if self.infused else [Kind.INPUT]
         for index, variable in enumerate(self.scaling.variables):
-            held = {"both": [Kind.RATE, Kind.INPUT], "rate": [Kind.RATE], "input": [Kind.INPUT]}[MODE]
             kinds = held if variable.holds else [Kind.DOSE if variable.kind == "bolus" else Kind.READING]
             for kind in kinds:
                 for level in range(len(variable.categories)) or [-1]:
@@ -69,8 +66,12 @@ class Layout:
 
     @property
     def readings(self) -> int:
-        """The outcomes are the first readings."""
+        """How many things can be read. The outcomes come first."""
         return self.count(Kind.READING)
+
+    @property
+    def outcomes(self) -> int:
+        return sum(variable.role == "outcome" for variable in self.scaling.variables)
 
     @property
     def static(self) -> int:
@@ -85,15 +86,20 @@ class Layout:
         owner, kind, column, level = np.array(self.slots).T
         fan = np.bincount(owner, minlength=len(self.scaling.variables))
         copies = fan[rows.variable]
-        slot, value = spans(offsets_of(fan)[rows.variable], copies), value.clip(-VALUE_LIMIT, VALUE_LIMIT).repeat(copies)
+        slot, value = (
+            spans(offsets_of(fan)[rows.variable], copies),
+            value.clip(-VALUE_LIMIT, VALUE_LIMIT).repeat(copies),
+        )
         if (level >= 0).any():
             value = np.where(level[slot] < 0, value, value == level[slot])
         return Events(offsets_of(copies)[rows.offsets], time.repeat(copies), kind[slot], column[slot], value)
 
-    def control(self, events: Events, end: Float[np.ndarray, " batch"], static: Float[np.ndarray, "batch static"]) -> Control:
+    def control(
+        self, events: Events, end: Float[np.ndarray, " batch"], static: Float[np.ndarray, "batch static"]
+    ) -> Control:
         """Step each subject from time 0 to its end."""
         sizes = {"channels": self.channels, "inputs": self.inputs, "variables": self.readings}
-        control = step_through(events, np.zeros(len(end)), end, step=self.step, growth=self.growth, **sizes)
+        control = step_through(events, np.zeros(len(end)), end, step=STEP, growth=GROWTH, **sizes)
         return replace(control, static=torch.tensor(static, dtype=torch.float32))
 
     def record(self, cohort: Cohort, end: Float[np.ndarray, " subjects"]) -> Control:

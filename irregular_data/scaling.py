@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -132,6 +133,17 @@ class Scaling:
         time_scale = float(min(usual[:-1] or usual or [1.0]))
         return cls(cohort.variables, tuple(scales), static, cohort.time_unit, time_scale)
 
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Scaling:
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        variables = tuple(Variable(**part | {"categories": tuple(part["categories"])}) for part in saved["variables"])
+        static = tuple(
+            Static(part["name"], part["scale"] and Scale(**part["scale"]), tuple(part["categories"]))
+            for part in saved["static"]
+        )
+        scales = tuple(Scale(**part) for part in saved["scales"])
+        return cls(variables, scales, static, saved["time_unit"], saved["time_scale"])
+
     @cached_property
     def positions(self) -> dict[str, int]:
         return {variable.name: index for index, variable in enumerate(self.variables)}
@@ -168,7 +180,9 @@ class Scaling:
         changes = (np.diff(cohort.owner) != 0) | (np.diff(cohort.time) != 0) | np.diff(cohort.is_treatment)
         order = np.lexsort((variable, np.append(0, changes.cumsum())[: len(variable)]))
         reported = None if cohort.reported is None else cohort.reported[order]
-        return replace(cohort, variables=self.variables, variable=variable[order], value=value[order], reported=reported)
+        return replace(
+            cohort, variables=self.variables, variable=variable[order], value=value[order], reported=reported
+        )
 
 
 def _static(name: str, column: pd.Series) -> Static:
@@ -194,6 +208,8 @@ def _require_alike(ours: Variable, theirs: Variable) -> None:
         return variable.kind if variable.role == "treatment" or variable.kind == "category" else "number"
 
     if meaning(ours) != meaning(theirs):
-        raise DataError(f"{ours.name!r} was a {meaning(ours)} in training but is a {meaning(theirs)} here. Read both alike.")
+        raise DataError(
+            f"{ours.name!r} was a {meaning(ours)} in training but is a {meaning(theirs)} here. Read both alike."
+        )
     if ours.unit and theirs.unit and ours.unit != theirs.unit:
         raise DataError(f"{ours.name!r} was in {ours.unit} in training but is in {theirs.unit} here. Convert it first.")

@@ -1,8 +1,9 @@
 """Share compiled work between threads. `torch.set_num_threads` sets how many."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -10,6 +11,21 @@ import torch
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+
+@contextmanager
+def one_thread_each() -> Iterator[int]:
+    """Yield the number of cores, for a caller that shares them out itself.
+
+    On small tensors torch's own threads gain nothing, and on a busy machine they lose a hundredfold.
+    """
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield cores
+    finally:
+        if cores > 1:
+            torch.set_num_threads(cores)
 
 
 def thread_count(work: int, least: int) -> int:

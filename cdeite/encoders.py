@@ -1,0 +1,56 @@
+"""Encoders: how a record becomes a latent state. Each flows between events and jumps at measurements."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from irregular_data.layout import Layout
+from solvers.fields import MLPField, SurpriseJump
+
+RATES = (0.01, 2.0)  # Starting relaxation rates, per usual gap between outcomes.
+
+
+@dataclass(frozen=True)
+class Encoder:
+    hidden: int = 32
+    width: int = 32
+    infused: ClassVar[bool] = True
+    diffusion: ClassVar[bool] = False
+
+    def field(self, layout: Layout, diffusion: bool = False) -> MLPField:
+        sizes = {"inputs": layout.inputs, "static": layout.static}
+        field = MLPField(
+            self.hidden, self.width, layout.channels, **sizes, activation="silu", relax=RATES, diffusion=diffusion
+        )
+        with torch.no_grad():
+            field.blocks *= 0.3
+            field.block_bias *= 0.3
+        return field
+
+    def jump(self, layout: Layout) -> SurpriseJump:
+        jump = SurpriseJump(self.hidden, self.width, layout.readings, static=layout.static, activation="silu")
+        with torch.no_grad():
+            for weights in (jump.blocks, jump.block_bias):
+                weights *= 0.3
+                weights[1::2] *= 0.05  # The fact of a reading pushes one way every time, and would pile up.
+        return jump
+
+
+@dataclass(frozen=True)
+class ODE(Encoder):
+    """dz = rate(z, u) (target(z, u) - z) dt, where u holds the running treatments. A bolus is a jump."""
+
+    infused: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
+class CDE(Encoder):
+    """The ODE plus f(z, u) dX, where X holds each treatment's running total."""
+
+
+@dataclass(frozen=True)
+class SDE(Encoder):
+    """The CDE plus g(z, u) dW. Forecasts average over its paths."""
+
+    diffusion: ClassVar[bool] = True

@@ -1,0 +1,1 @@
+"""Estimators: fitting, forecasting, calibration and saving, each written once for every method."""

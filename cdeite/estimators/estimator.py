@@ -1,0 +1,222 @@
+"""An encoder plus heads: the estimator that every named method is a preset of."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+import xarray as xr
+
+from cdeite.encoders import CDE, Encoder
+from cdeite.estimators.calibration import Calibration
+from cdeite.estimators.fitted import Fitted, require_cohort
+from cdeite.estimators.fitting import fit_ensemble, refine
+from cdeite.estimators.results import require_level
+from cdeite.heads import GComputation, Head
+from cdeite.models.ensemble import Ensemble
+from cdeite.models.linear_fit import linear_path_for
+from cdeite.models.linear_path import LinearPath
+from cdeite.models.network import Decoder, Network
+from cdeite.support import Support
+from cdeite.training.data import TrainingData, followed
+from cdeite.training.loop import run_jobs
+from irregular_data.clock import Clock
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Plans
+from irregular_data.errors import DataError, lists_options
+from irregular_data.layout import Layout
+from irregular_data.plan import Plan
+from irregular_data.scaling import Scaling
+from solvers.choice import Solver
+from solvers.threads import one_thread_each
+
+MAX_HORIZON = 10_000  # In usual gaps between outcomes, each of which a forecast steps through.
+
+
+class Estimator:
+    """Estimates E[outcome at `at` + `after`, had the plan been followed | the history up to `at`].
+
+    With no heads this is a regression on the history and the plan, which is not adjusted for confounding.
+
+    Args:
+        horizon: The furthest that forecasts will reach, in the training cohort's time unit or as a timedelta.
+        solver: A scheme's name, or a `Solver`.
+        networks: The size of the ensemble, whose disagreement gives the intervals for means and effects.
+        epochs: Passes over the cohort. By default they depend on its size.
+    """
+
+    @lists_options
+    def __init__(
+        self,
+        encoder: Encoder | None = None,
+        heads: Sequence[Head] = (),
+        *,
+        horizon: float | datetime.timedelta,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        solver: str | Solver = "midpoint",
+        networks: int = 4,
+        epochs: int | None = None,
+    ) -> None:
+        if not Clock("second").duration(horizon, "horizon"):
+            raise DataError("horizon=0 leaves nothing to forecast. Give the furthest time you will ask about.")
+        for name, number, least in (
+            ("seed", seed, 0),
+            ("networks", networks, 2),
+            ("epochs", 1 if epochs is None else epochs, 1),
+        ):
+            if not isinstance(number, Integral) or number < least:
+                raise DataError(f"{name}={number!r} must be a whole number of at least {least}.")
+        self.encoder, self.heads = CDE() if encoder is None else encoder, list(heads)
+        if not isinstance(self.encoder, Encoder) or not all(isinstance(head, Head) for head in self.heads):
+            raise DataError(f"Give instances, as in encoder=encoders.CDE(); got {encoder!r} and {heads!r}.")
+        if self._gcomputation and (clash := [head for head in self.heads if head.needs_decoder]):
+            raise DataError(f"{clash[0]!r} acts on the regression that GComputation replaces. Leave out one of them.")
+        self.horizon, self.seed, self.networks, self.epochs = horizon, int(seed), int(networks), epochs and int(epochs)
+        self.device, self.solver = _available(device), Solver(solver) if isinstance(solver, str) else solver
+        self._fitted: Fitted | None = None
+
+    def __repr__(self) -> str:
+        state = "fitted" if self._fitted else "not fitted"
+        return f"<{type(self).__name__}: {self.encoder}, heads={self.heads}, horizon={self.horizon}, {state}>"
+
+    @lists_options
+    def fit(self, cohort: Cohort) -> Self:
+        require_cohort(cohort)
+        cohort, ends = followed(cohort)
+        _require_learnable(cohort)
+        layout, horizon = (
+            Layout(Scaling.of(cohort), self.encoder.infused),
+            cohort.clock.duration(self.horizon, "horizon"),
+        )
+        if horizon > MAX_HORIZON * (gap := layout.scaling.time_scale):
+            raise DataError(
+                f"horizon={horizon:g} is over {MAX_HORIZON:,} times the usual gap between outcomes, {gap:g} "
+                f"{cohort.time_unit}s. Check the time unit, or shorten the horizon."
+            )
+        data = TrainingData(cohort, ends, layout, horizon / gap, self.solver, self.device, self.seed, self.epochs)
+        heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+            torch.default_generator.manual_seed(self.seed)
+            for head in heads:
+                head.prepare(data)
+            wants_linear = self._gcomputation is not None and self._gcomputation.linear
+            ensemble = self.assemble(
+                layout, linear_path_for(layout, data.select(data.train[:1000])) if wants_linear else None
+            )
+            linear_fit = fit_ensemble(ensemble, heads, data)
+        calibration = Calibration.fit(ensemble, data)
+        if linear_fit:
+            run_jobs([refine(linear_fit, data)], "Refining", torch.device("cpu"))
+        self.heads, self.horizon = heads, horizon
+        self._fitted = Fitted(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon)
+        return self
+
+    def assemble(self, layout: Layout, linear: LinearPath | None) -> Ensemble:
+        """Untrained networks of this estimator's shape."""
+        diffusion, networks = any(head.diffusion for head in self.heads), []
+        for seed in np.random.SeedSequence(self.seed).generate_state(self.networks).tolist():
+            decoder = None if self._gcomputation else Decoder(layout, self.encoder, diffusion)
+            networks.append(Network(layout, self.encoder, self.solver, decoder, seed).to(self.device, torch.float32))
+        return Ensemble(networks, linear)
+
+    @lists_options
+    def predict(
+        self,
+        cohort: Cohort,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        level: float = 0.9,
+    ) -> xr.Dataset:
+        """Forecasts over (subject, plan, after, outcome). Times are in this cohort's unit.
+
+        Args:
+            at: The decision time: one for all, a mapping from subject to time, or by default each last event.
+            after: Times since the decision. At each, measurements come before that instant's doses.
+            plans: Names for plans, or for mappings from subject to plan. By default, `Plan()`.
+        """
+        require_level(level)
+        return self.fitted.answer(cohort, at, after, named(plans)).prediction(level, self.fitted.calibration)
+
+    @lists_options
+    def effect(
+        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    ) -> xr.Dataset:
+        """The expected outcome under `plan` minus that under `versus`, over (subject, after, outcome)."""
+        require_level(level)
+        return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).effect(level)
+
+    @lists_options
+    def average_effect(
+        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    ) -> xr.Dataset:
+        """`effect`, averaged over patients like these. The interval holds the model's doubt and the sample's."""
+        require_level(level)
+        return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).average_effect(level)
+
+    @lists_options
+    def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
+        """The first network's latent state at the decision time, over (subject, unit)."""
+        decision, network = self.fitted.decide(cohort, at), self.fitted.ensemble.networks[0]
+        with torch.no_grad(), one_thread_each():
+            (paths,) = network.advance(None, network.layout.record(decision.history, decision.at))
+        return xr.DataArray(paths.mean(1).cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, whole or not at all. It holds no patient's rows or ids."""
+        from cdeite.estimators.storage import save
+
+        save(self, path)
+
+    @property
+    def fitted(self) -> Fitted:
+        if self._fitted is None:
+            raise DataError(f"This {type(self).__name__} is not fitted. Call fit(cohort) first.")
+        return self._fitted
+
+    @property
+    def _gcomputation(self) -> GComputation | None:
+        return next((head for head in self.heads if isinstance(head, GComputation)), None)
+
+
+def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:
+    if plans is None or isinstance(plans, Plan):
+        return {"continue": Plan()} if plans is None else {"plan": plans}
+    if not isinstance(plans, Mapping) or not plans or not all(isinstance(name, str | Real) for name in plans):
+        raise DataError(f"plans must map names to plans, as in {{'none': Plan.stop()}}; got {plans!r:.200}.")
+    return plans
+
+
+def _available(name: str | torch.device) -> torch.device:
+    if str(name).split(":")[0] not in ("cpu", "cuda"):
+        raise DataError(f"Unknown device {name!r}. Choose from ['cpu', 'cuda', 'cuda:1', ...].")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DataError(f"device={name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use device='cpu'.")
+    return device
+
+
+def _require_learnable(cohort: Cohort) -> None:
+    occurs = np.zeros(len(cohort.variables), bool)
+    is_dose = np.array([variable.kind in ("bolus", "rate") for variable in cohort.variables])
+    occurs[cohort.variable[~is_dose[cohort.variable] | (cohort.value > 0)]] = True
+    for variable, present in zip(cohort.variables, occurs, strict=True):
+        if variable.role != "covariate" and not present:
+            found = [other.name for other, there in zip(cohort.variables, occurs, strict=True) if there]
+            raise DataError(
+                f"The {variable.role} {variable.name!r} never occurs in this cohort, whose variables are {found}. "
+                "Check its spelling, or leave it out."
+            )
+    measured = np.unique(
+        cohort.offsets.searchsorted(np.flatnonzero(cohort.variable < len(cohort.names("outcome"))), "right") - 1
+    )
+    if (count := len(measured if cohort.person is None else np.unique(cohort.person[measured]))) < 2:
+        raise DataError(f"Only {count} person has an outcome. A fit needs one to learn from and one to check on.")

@@ -1,0 +1,65 @@
+"""What a fit leaves behind, and how it answers a question."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from cdeite.estimators.calibration import Calibration
+from cdeite.estimators.forecasting import forecast
+from cdeite.estimators.results import Answer
+from cdeite.models.ensemble import Ensemble
+from cdeite.support import Support
+from irregular_data.clock import Clock
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Decision, Plans
+from irregular_data.errors import DataError
+from irregular_data.scaling import Scaling
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    ensemble: Ensemble
+    calibration: Calibration
+    support: Support
+    horizon: float  # In the training cohort's time unit.
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.ensemble.layout.scaling
+
+    def horizon_in(self, time_unit: str) -> float:
+        return self.horizon * self.scaling.per_model_time(time_unit) / self.scaling.time_scale
+
+    def decide(self, cohort: Cohort, at: Any) -> Decision:
+        require_cohort(cohort)
+        decision = Decision.of(self.scaling.align(cohort), at)
+        if not len(decision):
+            raise DataError("No subject is asked about. Give a cohort, and an `at`, with at least one.")
+        return decision
+
+    def times(self, after: Any, clock: Clock) -> Float[np.ndarray, " after"]:
+        times = np.array([clock.duration(time, "after") for time in (after if np.ndim(after) else [after])])
+        if not len(times):
+            raise DataError("after is empty. Give at least one time.")
+        if times.max() > (horizon := self.horizon_in(clock.unit)) * (1 + 1e-9):
+            raise DataError(
+                f"after={times.max():g} is past the model's horizon of {horizon:g} {clock.unit}s. "
+                "Ask for an earlier time, or fit with a longer horizon."
+            )
+        return times
+
+    def answer(self, cohort: Cohort, at: Any, after: Any, plans: Mapping[str, Plans]) -> Answer:
+        decision = self.decide(cohort, at)
+        times = self.times(after, cohort.clock)
+        courses = [decision.treatments(plan, times.max()) for plan in plans.values()]
+        forecasts = forecast(self.ensemble, decision, courses, np.tile(times, (len(decision), 1)))
+        scores = self.support.assess(decision, courses, times)
+        return Answer(self.scaling, decision, plans, times, self.horizon_in(cohort.time_unit), forecasts, scores)
+
+
+def require_cohort(cohort: object) -> None:
+    if not isinstance(cohort, Cohort):
+        raise DataError(f"Expected a Cohort, but got a {type(cohort).__name__}. Read it with cdeite.read_events first.")

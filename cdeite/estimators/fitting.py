@@ -1,0 +1,116 @@
+"""Train an ensemble: each network on a Bayesian bootstrap of the persons, and the linear path beside them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.stats import truncnorm
+from torch import Tensor, nn
+
+from cdeite.heads.base import Head
+from cdeite.models.ensemble import Ensemble
+from cdeite.models.forecast import surprise_loss
+from cdeite.models.linear_fit import LinearFit
+from cdeite.models.linear_path import LinearPath, Parameters
+from cdeite.models.network import Network
+from cdeite.training.batch import Batch, run_batch
+from cdeite.training.data import Positions, TrainingData
+from cdeite.training.loop import EPOCHS, Job, run_jobs, train
+
+LINEAR_STEPS = 220
+import os
+
+BOOT = float(os.environ.get("BOOT", 1))
+
+
+def fit_ensemble(ensemble: Ensemble, heads: Sequence[Head], data: TrainingData) -> LinearFit | None:
+    """Fit on the training subjects. Returns the linear path's fit, for `refine` to finish."""
+    jobs = [
+        _train_network(network, heads, nn.ModuleList(head.build(network) for head in heads), data)
+        for network in ensemble.networks
+    ]
+    if ensemble.linear is None:
+        run_jobs(jobs, "Fitting", data.device)
+        return None
+    fit = LinearFit(ensemble.linear, data.select, data.mean_events, data.seed)
+    run_jobs([fit.descend(data.train, _linear_steps(data)), *jobs], "Fitting", data.device)
+    ensemble.linear_share.copy_(torch.tensor(_linear_shares(ensemble, ensemble.linear, data)))
+    return fit
+
+
+def refine(fit: LinearFit, data: TrainingData) -> Job:
+    """Once the held-out subjects have served, the linear path learns from them too."""
+    everyone = np.union1d(data.train, data.validation)
+    yield from fit.descend(everyone, _linear_steps(data) // 9 + 1, begin=0.8)
+    fit.doubt(everyone, data.persons[everyone])
+
+
+def _linear_steps(data: TrainingData) -> int:
+    return max(LINEAR_STEPS * min(data.epochs or EPOCHS, EPOCHS) // EPOCHS, 2)
+
+
+def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleList, data: TrainingData) -> Job:
+    random = np.random.default_rng(network.seed)
+    resampled = random.gamma(BOOT, 1 / BOOT, size=data.persons.max() + 1)[data.persons]
+    resampled = torch.tensor(resampled / resampled[data.train].mean(), dtype=torch.float32, device=data.device)
+    readings = np.mean([len(data.select(data.train[:1000]).readings)]) / len(data.train[:1000])
+    both = nn.ModuleList([network, modules]).to(data.device)
+    wants_states = any(type(head).loss is not Head.loss for head in heads)
+
+    def losses(
+        subjects: Positions, random: np.random.Generator, progress: float
+    ) -> tuple[Batch, Float[Tensor, " batch"]]:
+        batch = run_batch(network, data, subjects, random, progress, wants_states)
+        control, total = batch.control, batch.initial.new_zeros(len(subjects))
+        each = surprise_loss(batch.expected, control.readings.value)
+        total = total.index_add(0, control.lane[control.readings.step], each) / readings
+        if windows := batch.windows:
+            each = surprise_loss(windows.expected, windows.value)
+            weight = sum(
+                (head.log_weight(module, batch) for head, module in zip(heads, modules, strict=True)),
+                torch.zeros_like(each),
+            )
+            each = each * weight.detach().exp() * len(subjects) / max(len(each), 1)
+            total = total.index_add(0, windows.lane[windows.window], each)
+        return batch, total
+
+    def objective(subjects: Positions, progress: float) -> Tensor:
+        batch, total = losses(subjects, random, progress)
+        extra = sum(head.loss(module, batch) for head, module in zip(heads, modules, strict=True))
+        return (total * resampled[subjects]).mean() + extra
+
+    def validate() -> Float[np.ndarray, " subjects"]:
+        return losses(data.validation, np.random.default_rng(data.seed), 1.0)[1].cpu().numpy()
+
+    yield from train(both, objective, validate, data, random)
+    with torch.no_grad():
+        batch = run_batch(network, data, data.train[:500], random, 1.0, False)
+        mean, log_scale = batch.expected.unbind(1)
+        if len(mean):
+            network.visits.learn(batch.control.to("cpu"), (batch.control.readings.value - mean) / log_scale.exp())
+
+
+@torch.no_grad()
+def _linear_shares(ensemble: Ensemble, linear: LinearPath, data: TrainingData) -> list[float]:
+    """Stacking on held-out next measurements: the posterior mean of the best blend, under a flat prior on [0, 1]."""
+    control, random = data.select(data.validation), np.random.default_rng(data.seed)
+    batches = [run_batch(network, data, data.validation, random, 1.0, False) for network in ensemble.networks]
+    neural = torch.stack([batch.expected.cpu() for batch in batches]).mean(0)
+    parameters = Parameters(linear.shapes, linear.points[0].expand(len(control), -1), control.static)
+    shares = []
+    for outcome in range(data.layout.outcomes):
+        used, expected, _ = linear.filter(parameters, control, lead=outcome)
+        own = control.readings.channel[used] == outcome
+        used, rival = used[own], neural[used[own]]
+        scale = ((expected[own, 1] + rival[:, 1]) / 2).exp()
+        gap = ((expected[own, 0] - rival[:, 0]) / scale).clamp(-4, 4).numpy()
+        miss = ((control.readings.value[used] - rival[:, 0]) / scale).clamp(-4, 4).numpy()
+        person = data.persons[data.validation][control.lane[control.readings.step[used]].numpy()]
+        power = gap @ gap + 1e-9
+        best = gap @ miss / power
+        # With few persons the clustered error can be small by luck, so the plain one is its floor.
+        error = max(np.linalg.norm(np.bincount(person, gap * (miss - best * gap))) / power, power**-0.5)
+        share = truncnorm.mean(-best / error, (1 - best) / error, best, error) if error < 100 else 0.5
+        shares.append(float(np.nan_to_num(share)))
+    return shares

@@ -1,0 +1,78 @@
+"""From histories and plans to an ensemble's forecasts, a bounded number of lanes at a time."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from jaxtyping import Float
+
+from cdeite.models.ensemble import Ensemble
+from cdeite.models.forecast import Forecast, Future, State
+from cdeite.models.visits import DIGITS
+from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.decision import Decision, Treatments
+from solvers.threads import one_thread_each
+
+CHUNK_STEPS = {"cpu": 8_000, "cuda": 60_000}  # Before draws multiply them. Small chunks stay in cache.
+
+
+def forecast(
+    ensemble: Ensemble, decision: Decision, courses: Sequence[Treatments], after: Float[np.ndarray, "subjects after"]
+) -> Forecast:
+    """Arrays of (subjects, plans, after, outcomes). Each history is encoded once, however many plans there are."""
+    layout, history = ensemble.layout, decision.history
+    span = after.max() / layout.scaling.per_model_time(history.time_unit)
+    budget = CHUNK_STEPS[ensemble.networks[0].device.type]
+    work = np.cumsum(np.maximum(history.counts / 2, len(courses) * (span + after.shape[1])))
+    chunks = np.split(np.arange(len(history)), np.flatnonzero(np.diff(work // budget)) + 1)
+
+    def answer(subjects: np.ndarray) -> Forecast:
+        part = history.take(subjects)
+        states = ensemble.advance(None, layout.record(part, decision.at[subjects]))
+        together = max(1, int(budget / (len(subjects) * (span + after.shape[1]))))
+        groups = [
+            [_take(course, subjects) for course in courses[first : first + together]]
+            for first in range(0, len(courses), together)
+        ]
+        return _join([forecast_from(ensemble, states, part, group, after[subjects]) for group in groups], -3)
+
+    with one_thread_each() as cores:
+        if len(chunks) == 1:
+            return answer(chunks[0])
+        with ThreadPoolExecutor(cores) as pool:
+            return _join(list(pool.map(answer, chunks)), -4)
+
+
+def forecast_from(
+    ensemble: Ensemble,
+    states: Sequence[State],
+    cohort: Cohort,
+    courses: Sequence[Treatments],
+    after: Float[np.ndarray, "subjects after"],
+) -> Forecast:
+    """Forecast from the members' states. The cohort gives only ids, static features and the time unit."""
+    layout, plans = ensemble.layout, len(courses)
+    unit, owner = layout.scaling.per_model_time(cohort.time_unit), np.tile(np.arange(len(cohort)), plans)
+    counts = np.concatenate([np.diff(course.offsets) for course in courses])
+    rows = Treatments(
+        offsets_of(counts), *(np.concatenate([course[index] for course in courses]) for index in range(1, 5))
+    )
+    times = (after / unit).round(DIGITS)[owner]
+    events = layout.events(rows, np.minimum((rows.time / unit).round(DIGITS), times.max(1).repeat(counts)))
+    future = Future(layout, events, times, owner, layout.scaling.encode_static(cohort)[owner], cohort.subjects[owner])
+    parts = ensemble.forecast(states, future)
+    return Forecast(
+        *(part.reshape(*part.shape[:-3], plans, len(cohort), *part.shape[-2:]).swapaxes(-4, -3) for part in parts)
+    )
+
+
+def _take(course: Treatments, subjects: np.ndarray) -> Treatments:
+    counts = course.offsets[subjects + 1] - course.offsets[subjects]
+    rows = spans(course.offsets[subjects], counts)
+    return Treatments(
+        offsets_of(counts), course.time[rows], course.variable[rows], course.value[rows], course.known_until[subjects]
+    )
+
+
+def _join(parts: Sequence[Forecast], axis: int) -> Forecast:
+    return Forecast(*(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True)))

@@ -1,0 +1,163 @@
+"""Forecasts, effects and average effects as labelled datasets, with their intervals and flags."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from cdeite.estimators.calibration import Calibration, gaussian_width
+from cdeite.models.forecast import Forecast
+from cdeite.support import THRESHOLD
+from irregular_data.decision import Decision, Plans
+from irregular_data.errors import DataError
+from irregular_data.plan import Plan
+from irregular_data.scaling import Scaling
+
+DIMENSIONS = ("subject", "plan", "after", "outcome")
+UNSURE = 0.5  # Doubt about a mean is a flag beyond this share of the outcome's spread in the cohort.
+FLAGGED_SHARE = 0.2  # An average is flagged if more than this share of its subjects are.
+Table = Float[np.ndarray, "subjects plans after outcomes"]
+
+
+def require_level(level: object) -> None:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise DataError(f"level={level!r} must lie between 0 and 1, as in level=0.9.")
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    scaling: Scaling
+    decision: Decision
+    plans: Mapping[str, Plans]
+    after: Float[np.ndarray, " after"]
+    horizon: float
+    forecast: Forecast
+    scores: dict[str, np.ndarray]  # For each reason to doubt: (subjects, plans, after), or what broadcasts to it.
+
+    def prediction(self, level: float, calibration: Calibration) -> xr.Dataset:
+        mean, centre, variance, _ = self.forecast
+        reach = calibration.width(level, self.after / self.horizon) * np.sqrt(variance)
+        mean_lower, mean_upper = self._around(mean, gaussian_width(level) * self._doubt)
+        support, reason = self._flags
+        values = {
+            "mean": self._feasible(mean),
+            "lower": self._feasible(self._in_units(centre - reach)),
+            "upper": self._feasible(self._in_units(centre + reach)),
+            "mean_lower": self._feasible(mean_lower),
+            "mean_upper": self._feasible(mean_upper),
+            "support": support,
+            "flagged": support < THRESHOLD,
+            "reason": reason,
+        }
+        shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan)}
+        doses = {str(name): self._doses(plan) for name, plan in shared.items()}
+        bases = {str(name): plan.base for name, plan in shared.items()}
+        return self._dataset(values, DIMENSIONS, level, doses=json.dumps(doses), bases=json.dumps(bases))
+
+    def effect(self, level: float) -> xr.Dataset:
+        """The first plan minus the second."""
+        mean, deviations = self._contrast
+        reach = gaussian_width(level) * np.sqrt(np.square(deviations).sum(0))
+        support, reason = self._weaker
+        values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
+        flags = {"support": support, "flagged": support < THRESHOLD, "reason": reason}
+        return self._dataset(values | flags, ("subject", "after", "outcome"), level)
+
+    def average_effect(self, level: float) -> xr.Dataset:
+        """The model's errors are shared between subjects, so they are averaged before they are squared."""
+        (effects, deviations), (support, reason) = self._contrast, self._weaker
+        person = self.decision.cohort.person
+        persons, owner = np.unique(np.arange(len(effects)) if person is None else person, return_inverse=True)
+        mean, totals = effects.mean(0), np.zeros((len(persons), *effects.shape[1:]))
+        np.add.at(totals, owner, (effects - mean) / len(effects))
+        sampling = np.square(totals).sum(0) * len(persons) / max(len(persons) - 1, 1)
+        reach = gaussian_width(level) * np.sqrt(np.square(deviations.mean(1)).sum(0) + sampling)
+        share = (support < THRESHOLD).mean(0)
+        flagged = (share > FLAGGED_SHARE) | ~np.isfinite(mean)
+        reasons = np.full(mean.shape, "", object)
+        for place in zip(*flagged.nonzero(), strict=True):
+            texts, counts = np.unique([text for text in reason[:, *place] if text], return_counts=True)
+            reasons[place] = f"for {counts.max()} of {len(effects)} subjects, {texts[counts.argmax()]}"
+        values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
+        flags = {"flagged_share": share, "flagged": flagged, "reason": reasons}
+        return self._dataset(values | flags, ("after", "outcome"), level, subjects=len(effects))
+
+    @cached_property
+    def _doubt(self) -> Table:
+        return np.sqrt(np.square(self.forecast.deviations).sum(0))
+
+    @property
+    def _contrast(self) -> tuple[np.ndarray, np.ndarray]:
+        mean, deviations = self._feasible(self.forecast.mean), self.forecast.deviations
+        return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
+
+    @cached_property
+    def _flags(self) -> tuple[Table, np.ndarray]:
+        """The lowest score, and its reason where that is a flag."""
+        mean, centre, variance, _ = self.forecast
+        failed = ~np.isfinite(mean + variance + self._doubt)
+        spread = self._in_units(np.maximum(centre, 0) + 0.5) - self._in_units(np.maximum(centre, 0) - 0.5)
+        unsure = np.nan_to_num(1 / (1 + (self._doubt / (UNSURE * spread)).clip(max=1e6) ** 4))
+        scores = {"the solve failed": 1.0 - failed, **{name: score[..., None] for name, score in self.scores.items()}}
+        support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
+        # What the data lack explains more than the model's doubt does, so that is named only when it stands alone.
+        for index, score in enumerate(scores.values()):
+            worst[score < support] = index
+            support = np.minimum(support, score)
+        worst[support >= THRESHOLD] = len(scores)
+        support = np.minimum(support, unsure)
+        reasons = np.array([*scores, "the model is too unsure of this forecast"], object)
+        return support, np.where(support < THRESHOLD, reasons[worst], "")
+
+    @property
+    def _weaker(self) -> tuple[np.ndarray, np.ndarray]:
+        support, reason = self._flags
+        return support.min(1), np.where(support[:, 0] <= support[:, 1], reason[:, 0], reason[:, 1])
+
+    def _in_units(self, scaled: Table) -> Table:
+        scales = self.scaling.scales[: scaled.shape[-1]]
+        with np.errstate(over="ignore"):
+            return np.stack([scale.invert(scaled[..., index]) for index, scale in enumerate(scales)], -1)
+
+    def _around(self, mean: Table, reach: Table) -> tuple[Table, Table]:
+        in_logs = [scale.shift is not None for scale in self.scaling.scales[: mean.shape[-1]]]
+        with np.errstate(all="ignore"):
+            ratio = np.exp(np.minimum(reach / np.maximum(mean, 1e-300), 20))
+            return np.where(in_logs, mean / ratio, mean - reach), np.where(in_logs, mean * ratio, mean + reach)
+
+    def _feasible(self, values: Table) -> Table:
+        binary = [variable.kind == "binary" for variable in self.scaling.variables[: values.shape[-1]]]
+        return np.where(binary, values.clip(0, 1), values)
+
+    def _doses(self, plan: Plan) -> list[tuple[float, str, float | str]]:
+        variables = self.scaling.variables
+        events = [(time, variables[index], value) for time, index, value in plan.events(variables, self.after.max())]
+        return [
+            (time, given.name, given.categories[int(value)] if given.categories else value)
+            for time, given, value in events
+        ]
+
+    def _dataset(
+        self, values: dict[str, np.ndarray], dimensions: tuple[str, ...], level: float, **notes: Any
+    ) -> xr.Dataset:
+        cohort, flagged = self.decision.cohort, values["flagged"]
+        labels = {
+            "subject": cohort.subjects,
+            "plan": list(self.plans),
+            "after": self.after,
+            "outcome": cohort.names("outcome"),
+        }
+        coordinates: dict[str, Any] = {name: labels[name] for name in dimensions}
+        if "subject" in dimensions:
+            coordinates["at"] = ("subject", cohort.clock.labels(self.decision.at))
+        # The summary comes first, so that a printed result shows it.
+        reasons = "; ".join(sorted(set(values["reason"][flagged].tolist())))
+        flags = f"{flagged.sum()} of {flagged.size} flagged: {reasons}" if flagged.any() else "none"
+        attributes = {"flags": flags, "level": level, "time_unit": cohort.time_unit, **notes}
+        return xr.Dataset({name: (dimensions, array) for name, array in values.items()}, coordinates, attributes)

@@ -1,0 +1,142 @@
+"""A fitted model as one safetensors file, with its settings as JSON in the header. Loading runs no code from it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cdeite import encoders, heads
+from cdeite.estimators import presets
+from cdeite.estimators.calibration import Calibration
+from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.fitted import Fitted
+from cdeite.models.linear_path import LinearPath
+from cdeite.support import Support
+from cdeite.training.data import TrainingData
+from irregular_data.errors import DataError, lists_options
+from irregular_data.files import atomic
+from irregular_data.layout import Layout
+from irregular_data.scaling import Scaling
+from solvers.choice import Solver
+
+FORMAT = 1
+
+
+@dataclass
+class AbsentHead(heads.Head):
+    """Stands for a user's own head, which forecasts do not need and a file cannot hold."""
+
+    name: str
+    diffusion: bool = False  # type: ignore[misc]
+
+    def prepare(self, data: TrainingData) -> None:
+        raise DataError(
+            f"This model was trained with the head {self.name}. Build a new Estimator with it to fit again."
+        )
+
+
+def save(model: Estimator, path: str | PathLike[str]) -> None:
+    fitted = model.fitted
+    if not _is_own(model.encoder, encoders):
+        raise DataError(f"The encoder {model.encoder!r} could not be rebuilt from a file. Save with ODE, CDE or SDE.")
+    kept = [head if _is_own(head, heads) else AbsentHead(type(head).__name__, head.diffusion) for head in model.heads]
+    description = {
+        "format": FORMAT,
+        "estimator": type(model).__name__ if _is_own(model, presets) else "Estimator",
+        "encoder": _describe(model.encoder),
+        "heads": [_describe(head) for head in kept],
+        "solver": asdict(model.solver),
+        "options": {name: getattr(model, name) for name in ("horizon", "seed", "networks", "epochs")},
+        "scaling": asdict(fitted.scaling),
+        "linear": fitted.ensemble.linear and fitted.ensemble.linear.columns,
+    }
+    arrays = {"calibration": fitted.calibration.ratios} | {
+        f"support.{name}": array for name, array in fitted.support.arrays().items()
+    }
+    tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+    tensors |= {f"ensemble.{name}": tensor.cpu().contiguous() for name, tensor in fitted.ensemble.state_dict().items()}
+    text = json.dumps(description, default=lambda number: number.item())
+    with atomic(path) as temporary:
+        save_file(tensors, temporary, {"cdeite": text, "sha256": _digest(text, tensors)})
+
+
+@lists_options
+def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estimator:
+    """Open a saved model on this device, whichever it was fitted on."""
+    description, tensors = _read(Path(path).expanduser())
+
+    def section(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    kind = getattr(presets, description["estimator"])
+    model: Estimator = kind.__new__(kind)
+    encoder, own_heads = (
+        _rebuild(description["encoder"], encoders),
+        [_rebuild(head, heads) for head in description["heads"]],
+    )
+    Estimator.__init__(
+        model, encoder, own_heads, device=device, solver=Solver(**description["solver"]), **description["options"]
+    )
+    layout, horizon = (
+        Layout(Scaling.from_dict(description["scaling"]), encoder.infused),
+        description["options"]["horizon"],
+    )
+    with torch.random.fork_rng([]):
+        ensemble = model.assemble(layout, description["linear"] and LinearPath(layout, description["linear"]))
+    ensemble.load_state_dict(section("ensemble."))
+    support = Support.from_arrays(
+        {name: array.numpy() for name, array in section("support.").items()}, layout.scaling, horizon
+    )
+    model._fitted = Fitted(ensemble, Calibration(tensors["calibration"].numpy()), support, horizon)
+    return model
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no model file at {str(path)!r}.")
+    advice = "Copy it again, or save the model again."
+    try:
+        with safe_open(path, "pt") as file:
+            header, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except SafetensorError as error:
+        raise DataError(f"{str(path)!r} is cut off, or is not a cdeite model ({error}). {advice}") from None
+    if "cdeite" not in header:
+        raise DataError(f"{str(path)!r} is not a cdeite model. Give a file that model.save wrote.")
+    if header.get("sha256") != _digest(header["cdeite"], tensors):
+        raise DataError(f"{str(path)!r} is damaged: its checksum does not match. {advice}")
+    description = json.loads(header["cdeite"])
+    if description["format"] > FORMAT:
+        raise DataError(
+            f"{str(path)!r} has format {description['format']}, and this cdeite reads {FORMAT}. Upgrade cdeite."
+        )
+    return description, tensors
+
+
+def _digest(text: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(
+        b"".join([text.encode(), *(tensors[name].numpy().tobytes() for name in sorted(tensors))])
+    ).hexdigest()
+
+
+def _is_own(part: object, module: object) -> bool:
+    return type(part) in (getattr(module, type(part).__name__, None), AbsentHead)
+
+
+def _describe(part: object) -> dict[str, Any]:
+    settings = (
+        {field.name: getattr(part, field.name) for field in fields(part) if field.init} if is_dataclass(part) else {}
+    )
+    return {"class": type(part).__name__, "settings": settings}
+
+
+def _rebuild(description: dict[str, Any], module: object) -> Any:
+    kind = AbsentHead if description["class"] == AbsentHead.__name__ else getattr(module, description["class"])
+    return kind(**description["settings"])

@@ -1,0 +1,103 @@
+"""What a forecaster is asked, what it answers, and how answers are pooled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import NDArray
+from torch import Tensor
+
+from irregular_data.layout import Layout
+from solvers.control import Control
+from solvers.schedule import Events
+
+State = tuple[Tensor, ...]  # Each has a row per subject.
+Answers = Float[np.ndarray, "lanes after outcomes"]
+Draws = Float[np.ndarray, "draws lanes after outcomes"]
+
+LOG_SCALES = (-6.0, 3.0)  # Bounds on a reading's noise, in standard units.
+TAIL = 4.0
+
+
+def surprise_loss(
+    expected: Float[Tensor, "readings 2"], value: Float[Tensor, " readings"]
+) -> Float[Tensor, " readings"]:
+    """Gaussian up to TAIL deviations, so that it fits the mean, and logarithmic beyond, so that artefacts do not."""
+    mean, log_scale = expected.unbind(-1)
+    bounded = log_scale.clamp(*LOG_SCALES)
+    squared = ((value - mean) * torch.exp(-bounded)).square()
+    core = squared.clamp(max=TAIL**2) + TAIL**2 * torch.log(squared.clamp(min=TAIL**2) / TAIL**2)
+    return core / 2 + bounded + (log_scale - bounded).abs()
+
+
+@dataclass(frozen=True, eq=False)
+class Future:
+    """A plan for each lane, on the model's clock, which reads 0 at the decision."""
+
+    layout: Layout
+    treatments: Events
+    after: Float[np.ndarray, "lanes after"]
+    owner: Int[np.ndarray, " lanes"]  # The row of the state that each lane starts from.
+    static: Float[np.ndarray, "lanes static"]
+    subjects: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    @cached_property
+    def end(self) -> Float[np.ndarray, " lanes"]:
+        return self.after.max(1)
+
+    @cached_property
+    def control(self) -> Control:
+        return self.layout.control(self.treatments, self.end, self.static)
+
+
+class Forecast(NamedTuple):
+    mean: Answers  # In the user's units.
+    centre: Answers  # With the variance, this describes a measurement in standard units.
+    variance: Answers
+    # Their squares sum to the variance of `mean`. A row is one doubt, seen under every plan, so they subtract.
+    deviations: Draws
+
+    @classmethod
+    def of_draws(cls, layout: Layout, centre: Draws, variance: Draws, epistemic: bool = False) -> Forecast:
+        """From equally likely Gaussians, which are futures, or rival models if `epistemic`."""
+        means = expectation(layout, centre, variance)
+        mean = means.mean(0)
+        deviations = (means - mean) / np.sqrt(max(len(means) - 1, 1)) if epistemic else means[:0]
+        return cls(mean, centre.mean(0), variance.mean(0) + centre.var(0), deviations)
+
+    @classmethod
+    def mixture(
+        cls, parts: Sequence[Forecast], weights: Float[np.ndarray, "parts outcomes"], doubt: float = 1
+    ) -> Forecast:
+        """One of these models is right, with these chances. `doubt` scales the variance between them."""
+        shares = weights[:, None, None, :]
+        means, centres, variances = (np.stack([part[index] for part in parts]) for index in range(3))
+        mean, centre = (shares * means).sum(0), (shares * centres).sum(0)
+        within = [np.sqrt(share) * part.deviations for share, part in zip(shares, parts, strict=True)]
+        deviations = np.concatenate([np.sqrt(doubt * shares) * (means - mean), *within])
+        return cls(mean, centre, (shares * (variances + (centres - centre) ** 2)).sum(0), deviations)
+
+
+def expectation(layout: Layout, centre: Draws, variance: Draws) -> Draws:
+    """The mean in the user's units of a Gaussian in standard units."""
+    means = np.empty(centre.shape)
+    for index, scale in enumerate(layout.scaling.scales[: layout.outcomes]):
+        skew = 0 if scale.shift is None else scale.spread * variance[..., index] / 2
+        means[..., index] = scale.invert(centre[..., index] + skew)
+    return means
+
+
+class Forecaster(Protocol):
+    def advance(self, state: State | None, control: Control) -> State:
+        """The state at the end of the control, from this state or from the start of a record."""
+
+    def forecast(self, state: State, future: Future) -> Forecast: ...

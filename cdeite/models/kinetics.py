@@ -1,0 +1,72 @@
+"""Exposures: what a bank of two-compartment chains makes of each treatment's doses."""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from solvers.control import Control
+from solvers.linear import scan
+
+CHAINS = 3  # Per source: a fast one, a middling one and a slow one.
+BOLUS_KNEE = 0.3  # A bolus fills a chain faster than this to about 1, and a slower one as a rate would.
+
+Rows = Float[Tensor, "rows sources chains"]
+
+
+class Kinetics(NamedTuple):
+    """Positive parameters. A dose enters the first compartment, whose saturated level feeds the second."""
+
+    first_rate: Rows
+    second_rate: Rows
+    first_saturation: Rows
+    second_saturation: Rows
+    steepness: Rows  # Hill's exponent.
+
+    def take(self, rows: Tensor) -> "Kinetics":
+        return Kinetics(*(part.index_select(0, rows) for part in self))
+
+    def saturate(self, level: Rows) -> Rows:
+        # The offset keeps the slope at zero finite.
+        raised = level * torch.exp((self.steepness - 1) * torch.log(level + 0.05))
+        return raised / (1 + self.first_saturation * raised)
+
+
+class Levels(NamedTuple):
+    first: Rows
+    second: Rows
+
+    def take(self, rows: Tensor) -> "Levels":
+        return Levels(*(part.index_select(0, rows) for part in self))
+
+    def exposures(self, kinetics: Kinetics) -> Float[Tensor, "rows sources 2*chains"]:
+        return torch.cat(
+            [kinetics.saturate(self.first), self.second / (1 + kinetics.second_saturation * self.second)], 2
+        )
+
+
+def follow(
+    kinetics: Kinetics,
+    start: Levels,
+    control: Control,
+    given: Float[Tensor, "steps sources"],
+    bolus: Bool[Tensor, " sources"],
+) -> Levels:
+    """The levels at each of the control's knots. Over a step, the second compartment sees the first's exact average."""
+    entry = torch.where(bolus[:, None], kinetics.first_rate / (kinetics.first_rate + BOLUS_KNEE), kinetics.first_rate)
+    each, duration = kinetics.take(control.lane), control.durations.float()[:, None, None]
+    added = given[..., None] * entry.index_select(0, control.lane)
+
+    def compartment(start: Rows, keep: Rows, add: Rows) -> tuple[Rows, Rows]:
+        before = scan(control.offsets, start.flatten(1), keep.flatten(1), add.flatten(1)).view(keep.shape)
+        return before, torch.cat([start, torch.addcmul(add, keep, before)])
+
+    decay = each.first_rate * duration + 1e-12
+    share = -torch.expm1(-decay) / decay
+    before, first = compartment(start.first, torch.exp(-decay), added * share)
+    rise = torch.where(decay < 0.01, 0.5, (1 - share) / decay.clamp(min=0.01))
+    change = -torch.expm1(-each.second_rate * duration)
+    return Levels(
+        first, compartment(start.second, 1 - change, change * each.saturate(before * share + added * rise))[1]
+    )

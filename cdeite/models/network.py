@@ -1,0 +1,96 @@
+"""The neural forecaster: an encoder, which either rolls itself forward or hands over to a decoder."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cdeite.encoders import Encoder
+from cdeite.models.forecast import LOG_SCALES, Forecast, Future, State
+from cdeite.models.visits import Visits
+from irregular_data.layout import Layout
+from solvers.brownian import Brownian
+from solvers.choice import Solver
+from solvers.control import Control
+from solvers.fields import MLPField
+from solvers.solve import Solution, solve
+
+DRAWS = 8  # Futures that one network simulates for each subject and plan.
+
+
+class Decoder(nn.Module):
+    """A flow driven by the plan alone, and a readout of each outcome's mean and log scale."""
+
+    def __init__(self, layout: Layout, encoder: Encoder, diffusion: bool) -> None:
+        super().__init__()
+        self.field = encoder.field(layout, diffusion)
+        self.direct = nn.Linear(encoder.hidden + layout.static, 2 * layout.outcomes)
+        self.learned = nn.Sequential(
+            nn.Linear(encoder.hidden + layout.static, encoder.width),
+            nn.SiLU(),
+            nn.Linear(encoder.width, 2 * layout.outcomes, bias=False),
+        )
+
+    def expect(
+        self, z: Float[Tensor, "batch hidden"], static: Float[Tensor, "batch static"]
+    ) -> Float[Tensor, "batch outcomes 2"]:
+        both = torch.cat([z, static], 1)
+        return (self.direct(both) + self.learned(both)).unflatten(1, (-1, 2))
+
+
+class Network(nn.Module):
+    """Without a decoder, a forecast is the g-formula: simulate measurements under the plan, and feed them back."""
+
+    def __init__(self, layout: Layout, encoder: Encoder, solver: Solver, decoder: Decoder | None, seed: int) -> None:
+        super().__init__()
+        self.layout, self.solver, self.seed, self.hidden = layout, solver, seed, encoder.hidden
+        self.initial = nn.Parameter(torch.zeros(1 + layout.static, encoder.hidden))
+        self.field, self.jump = encoder.field(layout, encoder.diffusion), encoder.jump(layout)
+        self.decoder, self.visits = decoder, Visits(layout.readings)
+
+    @property
+    def device(self) -> torch.device:
+        return self.initial.device
+
+    def start(self, static: Float[Tensor, "batch static"]) -> Float[Tensor, "batch hidden"]:
+        return torch.addmm(self.initial[0], static.to(self.device), self.initial[1:])
+
+    def run(self, field: MLPField, z0: Tensor, control: Control, seed: int, **options: Any) -> Solution:
+        """Solve one path per lane. The control's subjects and the seed key its noise, if the field has any."""
+        noise = Brownian(seed) if field.diffusion else None
+        solution = solve(field, z0, control, method=self.solver, noise=noise, throw=False, **options)
+        if noise is None:
+            return solution
+        return replace(solution, **{name: part[0] for name, part in vars(solution).items() if part is not None})
+
+    def advance(self, state: State | None, control: Control) -> State:
+        copies = DRAWS if self.field.diffusion else 1
+        z = self.start(control.static).repeat(copies, 1) if state is None else state[0].transpose(0, 1).flatten(0, 1)
+        if copies > 1:
+            control = replace(control.repeat(copies), subjects=Brownian(0, copies).keys(control.subjects).numpy())
+        final = self.run(self.field, z, control, self.seed, jump=self.jump).final
+        return (final.unflatten(0, (copies, -1)).transpose(0, 1),)
+
+    def forecast(self, state: State, future: Future) -> Forecast:
+        reader = self.decoder or self.jump
+        field = self.decoder.field if self.decoder else self.field
+        draws = state[0].shape[1] if self.decoder and not field.diffusion else DRAWS
+        if self.decoder:
+            control = future.control.repeat(draws)
+        else:
+            events = self.visits.simulate(future, draws, self.seed)
+            control = self.layout.control(events, np.tile(future.end, draws), np.tile(future.static, (draws, 1)))
+        if field.diffusion:
+            control = replace(control, subjects=Brownian(1, draws).keys(future.subjects).numpy())
+        z0 = state[0][future.owner].expand(-1, draws, -1).transpose(0, 1).flatten(0, 1)
+        options = {"at": np.tile(future.after, (draws, 1)), "before": True, "jump": self.jump, "simulate": True}
+        z = self.run(field, z0, control, self.seed, **options).at
+        assert z is not None
+        static = control.static.to(z.device).repeat_interleave(z.shape[1], 0)
+        expected = reader.expect(z.flatten(0, 1), static)[:, : self.layout.outcomes].cpu().double().numpy()
+        centre, log_scale = np.moveaxis(expected.reshape(draws, *future.after.shape, -1, 2), -1, 0)
+        epistemic = self.decoder is not None and field.diffusion
+        return Forecast.of_draws(self.layout, centre, np.exp(2 * log_scale.clip(*LOG_SCALES)), epistemic)
