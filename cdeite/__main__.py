@@ -1,0 +1,5 @@
+"""`python -m cdeite`."""
+
+from cdeite.cli import main
+
+main()

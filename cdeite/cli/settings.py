@@ -1,0 +1,138 @@
+"""The TOML file. Its keys are the API's own arguments, so the API checks their values."""
+
+from __future__ import annotations
+
+import inspect
+import tomllib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cdeite
+from irregular_data.errors import DataError, require_known
+from irregular_data.plan import Plan
+
+if TYPE_CHECKING:
+    from cdeite.estimators.estimator import Estimator
+    from irregular_data.cohort import Cohort
+
+SECTIONS = ("data", "model", "forecast", "plans")
+READERS = {name: f"read_{name}" for name in ("events", "visits", "nonmem", "mimic", "meds", "omop")}
+READERS["cohort"] = "load_cohort"
+BASES: dict[str, Callable[[], Plan]] = {"continue": Plan, "stop": Plan.stop, "observed": Plan.observed}
+ORDERS = [name for name in ("rate", "bolus", "choice", "rule") if hasattr(Plan, name)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path
+    data: dict[str, Any]
+    model: dict[str, Any]
+    forecast: dict[str, Any]
+    plans: dict[str, Plan]
+
+    @classmethod
+    def read(cls, path: Path) -> Settings:
+        if not path.is_file():
+            raise DataError(f"There is no settings file {str(path)!r}. Write one, or name it with --config.")
+        try:
+            document = tomllib.loads(path.read_text("utf-8-sig"))
+        except ValueError as error:
+            raise DataError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+        with _inside(path):
+            _table(document, SECTIONS)
+        sections = {}
+        for name in SECTIONS:
+            with _inside(path, name):
+                sections[name] = _table(
+                    document.get(name, {}), ("at", "after", "level") if name == "forecast" else None
+                )
+        for name, table in sections["plans"].items():
+            with _inside(path, f"plans.{name}"):
+                sections["plans"][name] = _plan(table)
+        if isinstance(follow_up := sections["data"].get("follow_up"), str):
+            sections["data"]["follow_up"] = path.parent / follow_up
+        return cls(path, **sections)
+
+    @property
+    def files(self) -> list[Path]:
+        """This file, and those that it names."""
+        return [self.path, *(value for value in self.data.values() if isinstance(value, Path))]
+
+    def cohort(self, sources: Sequence[Path]) -> Cohort:
+        options = dict(self.data)
+        with _inside(self.path, "data"):
+            require_known("reader", name := options.pop("reader", "events"), list(READERS))
+            _require_arguments(reader := getattr(cdeite, READERS[name]), options, skip=1)
+        if len(sources) > 1 and name not in ("events", "visits"):
+            raise DataError(f"The {name} reader takes one path, but got {len(sources)}.")
+        return reader(list(sources) if len(sources) > 1 else sources[0], **options)
+
+    def estimator(self) -> Estimator:
+        options = dict(self.model)
+        known = [name for name in cdeite.__all__ if name[0].isupper() and hasattr(getattr(cdeite, name), "fit")]
+        with _inside(self.path, "model"):
+            require_known("estimator", name := options.pop("estimator", "GCDE"), known)
+            _require_arguments(preset := getattr(cdeite, name), options)
+            return preset(**options)
+
+    def plan(self, name: str) -> Plan:
+        with _inside(self.path, "plans"):
+            require_known("plan", name, self.plans)
+        return self.plans[name]
+
+    def question(self, cohort: Cohort) -> dict[str, Any]:
+        """The arguments that `predict` and `effect` share."""
+        if "after" not in self.forecast:
+            raise DataError(f"{self.path}, [forecast]: 'after' is missing. Give the times, as in after = [1, 4].")
+        if not isinstance(at := self.forecast.get("at"), dict):
+            return self.forecast
+        ids = {str(subject): subject for subject in cohort.subjects.tolist()}  # A TOML key is always text.
+        return self.forecast | {"at": {ids.get(subject, subject): time for subject, time in at.items()}}
+
+
+def moment(text: str) -> float | str:
+    """A number if it reads as one. A timestamp is left to the cohort's clock."""
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+def _plan(table: Any) -> Plan:
+    orders = dict(_table(table, ("base", *ORDERS)))
+    require_known("base", base := orders.pop("base", "continue"), list(BASES))
+    plan = BASES[base]()
+    for kind, given in orders.items():
+        for order in given if isinstance(given, list) else [given]:
+            _require_arguments(getattr(plan, kind), _table(order))
+            plan = getattr(plan, kind)(**order)
+    return plan
+
+
+def _table(table: Any, keys: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise DataError(f"Expected a table of keys and values, but got {table!r}.")
+    for key in table:
+        require_known("key", key, keys or table)
+    return table
+
+
+def _require_arguments(function: Callable[..., Any], given: dict[str, Any], skip: int = 0) -> None:
+    """A function that takes `**options` names the valid ones itself."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD}
+    missing = [name for name, parameter in named.items() if parameter.default is parameter.empty and name not in given]
+    for key in given if len(named) == len(parameters) else ():
+        require_known("key", key, named)
+    if missing:
+        raise DataError(f"{missing[0]!r} is missing. The keys given are {list(given)}.")
+
+
+@contextmanager
+def _inside(path: Path, section: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{path}{f', [{section}]' if section else ''}: {error}") from None
