@@ -33,17 +33,32 @@ def conduct(
     return np.stack([given, np.where(drugs.holds[:, None], off, ~given & (reach >= EDGES[1:]))], -2)
 
 
+def recorded_conduct(
+    cohort: Cohort,
+    drugs: Drugs,
+    horizon: float,
+    owner: Int[np.ndarray, " queries"],
+    time: Float[np.ndarray, " queries"],
+) -> Conduct:
+    used = np.stack([drugs.expose(cohort, horizon, owner, time + edge * horizon)[..., USED] for edge in EDGES], -1)
+    return conduct(used, np.ones((len(owner), 1, 1)), drugs)
+
+
+def watched(cohort: Cohort) -> Int[np.ndarray, " watched"]:
+    """The numeric variables that are measured most."""
+    numbers = np.array([one.role != "treatment" and not one.categories for one in cohort.variables])
+    counts = np.bincount(cohort.variable, minlength=len(numbers)) * numbers
+    return np.argsort(-counts, kind="stable")[: min(MOST_VARIABLES, numbers.sum())]
+
+
 def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
     from sklearn.linear_model import LogisticRegression  # Slow to import, and prediction does without it.
 
     owner, time = _moments(cohort, began, ends, MOMENTS * 4 // max(4, len(drugs.names)))
     summary = Summary.at(cohort, drugs, horizon, owner, time)
-    numbers = np.array([one.role != "treatment" and not one.categories for one in cohort.variables])
-    counts = np.bincount(cohort.variable, minlength=len(numbers)) * numbers
-    variables = np.argsort(-counts, kind="stable")[: min(MOST_VARIABLES, numbers.sum())]
-    design = _design(summary, variables)
-    used = np.stack([drugs.expose(cohort, horizon, owner, time + edge * horizon)[..., USED] for edge in EDGES], -1)
-    labels = conduct(used, np.ones((len(owner), 1, 1)), drugs)
+    variables = watched(cohort)
+    design = features(summary, variables)
+    labels = recorded_conduct(cohort, drugs, horizon, owner, time)
     complete = (ends[owner] - time)[:, None] >= EDGES[1:] * horizon
     treated = _treated(summary, drugs)
 
@@ -82,7 +97,7 @@ def _treated(summary: Summary, drugs: Drugs) -> Bool[np.ndarray, "queries drugs"
     return np.where(drugs.holds, summary.exposure[..., DOSE], summary.exposure[..., PEAK]) > 0
 
 
-def _design(summary: Summary, variables: Int[np.ndarray, " watched"]) -> Float[np.ndarray, "queries features"]:
+def features(summary: Summary, variables: Int[np.ndarray, " watched"]) -> Float[np.ndarray, "queries features"]:
     # Clipped, so that a chance is never extrapolated far past the data.
     latest = summary.latest[:, variables]
     values = np.nan_to_num(latest).clip(-2.5, 2.5)
@@ -96,7 +111,7 @@ def _design(summary: Summary, variables: Int[np.ndarray, " watched"]) -> Float[n
 def chances(limits: Arrays, drugs: Drugs, summary: Summary) -> Float[np.ndarray, "subjects drugs 2 windows"]:
     """How likely usual care is to do each thing that `conduct` tells."""
     weights = limits["habits"]
-    logits = np.einsum("sf,tdawf->tsdaw", _design(summary, limits["watched"]), weights[..., :-1])
+    logits = np.einsum("sf,tdawf->tsdaw", features(summary, limits["watched"]), weights[..., :-1])
     logits += weights[:, None, ..., -1]
     return expit(np.where(_treated(summary, drugs)[..., None, None], logits[1], logits[0]))
 

@@ -1,0 +1,87 @@
+"""How one outcome's forecasts compare with what was then measured."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from cdeite.plotting.style import FAINT, INK, colour
+from cdeite.reporting.backtest import rms
+from cdeite.reporting.page import Block, legend, number, panels
+
+RIVALS = ["last value", "smoothed value"]
+
+
+def errors(blind: pd.DataFrame, name: str, time: str) -> Block:
+    """`blind` holds forecasts that saw no future doses, beside their rivals."""
+    misses = blind[["mean", *RIVALS]].sub(blind["value"], axis=0).rename(columns={"mean": "model"})
+    after, groups = blind.groupby("window")["after"].mean(), misses.groupby(blind["window"])
+    squared, absolute = groups.agg(rms), groups.agg(lambda miss: np.abs(miss.to_numpy()).mean())
+    figure, row = panels((time, "Root mean squared error"), (time, "Mean absolute error"))
+    for axes, scores in zip(row, (squared, absolute), strict=True):
+        for method, tint in zip(scores, (colour(0), FAINT, INK), strict=True):
+            axes.plot(after, scores[method], "o-", color=tint, label=method)
+        axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
+    legend(row[0])
+    overall = misses.agg(rms)
+    text = (
+        f"Over {len(blind):,} measurements of {blind['subject'].nunique():,} subjects, the model's root mean squared "
+        f"error is {number(overall['model'])}, against {number(overall[RIVALS[0]])} for the last value and "
+        f"{number(overall[RIVALS[1]])} for the smoothed value."
+    )
+    if not overall["model"] < overall[RIVALS].min():
+        text += " The model does not beat the simple forecasts here."
+    table = pd.concat([after.rename(time), groups.size().rename("Measurements"), squared.add_prefix("RMSE, ")], axis=1)
+    return Block(text, figure, table, name)
+
+
+def calibration(replays: dict[float, pd.DataFrame], name: str, time: str) -> Block:
+    """`replays` holds, for each level, forecasts under the doses really given."""
+    figure, (axes,) = panels((time, "Measurements inside, %"))
+    shares = []
+    for index, (level, rows) in enumerate(replays.items()):
+        inside = rows["value"].between(rows["lower"], rows["upper"])
+        by_window = rows.assign(inside=100 * inside).groupby("window")[["after", "inside"]].mean()
+        axes.axhline(100 * level, color=colour(index), linestyle="--", linewidth=0.8)
+        axes.plot(by_window["after"], by_window["inside"], "o-", color=colour(index), label=f"{level:.0%} interval")
+        shares.append(f"the {level:.0%} interval holds {inside.mean():.0%}")
+    axes.set_ylim(0, 102)
+    legend(axes)
+    return Block(f"Of these measurements, {' and '.join(shares)}.", figure, title=name)
+
+
+def course(replay: pd.DataFrame, name: str, time: str) -> Block:
+    means = replay.groupby("window")[["after", "value", "mean"]].mean()
+    # A subject's errors go together, so the standard error is clustered on subjects.
+    misses = replay["mean"] - replay["value"]
+    centred = misses - misses.groupby(replay["window"]).transform("mean")
+    totals = centred.groupby([replay["window"], replay["subject"]]).sum()
+    error = np.sqrt(np.square(totals).groupby("window").sum()) / replay.groupby("window").size()
+    figure, (axes,) = panels((time, f"Average {name}"))
+    axes.errorbar(means["after"], means["value"], 2 * error, fmt="o", color=INK, capsize=3, label="measured")
+    axes.plot(means["after"], means["mean"], "s-", color=colour(0), markersize=4, label="simulated")
+    axes.margins(y=0.3)
+    legend(axes)
+    bias = float(misses.to_numpy().mean())
+    text = f"The simulated course averages {number(abs(bias))} {'above' if bias > 0 else 'below'} the measured one."
+    return Block(text, figure, title=name)
+
+
+def selection(blind: pd.DataFrame, name: str) -> Block:
+    figure, (axes,) = panels(("Forecasts kept, %", "Root mean squared error"))
+    squares, kept = np.square(blind["mean"] - blind["value"]).to_numpy(), np.arange(1, len(blind) + 1)
+    doubts = {"narrowest intervals first": blind["upper"] - blind["lower"], "best supported first": -blind["support"]}
+    curves = {
+        label: np.sqrt(squares[doubt.to_numpy().argsort(kind="stable")].cumsum() / kept)
+        for label, doubt in doubts.items()
+    }
+    for index, (label, curve) in enumerate(curves.items()):
+        axes.plot(100 * kept[len(kept) // 10 :] / len(kept), curve[len(kept) // 10 :], color=colour(index), label=label)
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
+    legend(axes)
+    narrowest = curves["narrowest intervals first"]
+    text = (
+        f"The error is {number(narrowest[(len(kept) - 1) // 2])} on the half with the narrowest intervals, "
+        f"and {number(narrowest[-1])} on all."
+    )
+    return Block(text, figure, title=name)

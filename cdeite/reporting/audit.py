@@ -1,0 +1,78 @@
+"""What the cohort holds, and what in it looks wrong."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from cdeite.plotting.style import labelled
+from cdeite.reporting.page import Block, number
+from irregular_data.cohort import Cohort
+from irregular_data.layout import starts
+from irregular_data.scaling import Scaling
+
+FAR = 6  # Standard deviations, or typical doses.
+LONG = 20  # Times the median record.
+MOST_IDS = 5
+
+
+def audit(cohort: Cohort, show_ids: bool) -> list[Block]:
+    owner, unit, variables, oddities = cohort.owner, f"{cohort.time_unit}s", [], {}
+    for index, (variable, scale) in enumerate(zip(cohort.variables, Scaling.of(cohort).scales, strict=True)):
+        own = cohort.variable == index
+        values, gaps = cohort.value[own], np.diff(cohort.time[own])[np.diff(owner[own]) == 0]
+        typical = f"{len(np.unique(values))} categories" if variable.categories else _spread(values)
+        row = [labelled(variable), variable.role, len(values), len(np.unique(owner[own])), typical, _spread(gaps)]
+        variables.append(row)
+        if not variable.categories:
+            far = np.flatnonzero(own)[np.abs(scale.apply(values)) > FAR]
+            oddities[f"{variable.name} far from its usual range"] = far
+    for name, column in cohort.static.items():
+        numeric = pd.api.types.is_numeric_dtype(column)
+        typical = _spread(column.dropna().to_numpy()) if numeric else f"{column.nunique()} categories"
+        variables.append([name, "static", "", int(column.count()), typical, ""])
+    columns = ["Variable", "Role", "Rows", "Subjects", "Median (range)", f"Gaps in {unit}: median (range)"]
+
+    lengths = (cohort.last - starts(cohort))[cohort.counts > 0]
+    oddities |= {name: np.flatnonzero(rows) for name, rows in _odd_times(cohort, lengths).items()}
+    found = pd.DataFrame(
+        [
+            (name, len(rows), len(ids := np.unique(cohort.subjects[owner[rows]])), ", ".join(map(str, ids[:MOST_IDS])))
+            for name, rows in oddities.items()
+            if len(rows)
+        ],
+        columns=["Finding", "Rows", "Subjects", "Such as"],
+    )
+    rule = f"A value is far if it lies over {FAR} standard deviations from the mean, or is over {FAR} typical doses."
+    merged = (
+        "Measurements that repeat a time are averaged, even if they disagree. Rates, choices and static values that "
+        "conflict are refused."
+    )
+    return [
+        Block(f"Records last {_spread(lengths)} {unit}.", table=pd.DataFrame(variables, columns=columns)),
+        Block(
+            f"{'Check these at the source: they were not removed.' if len(found) else 'None found.'} {rule}",
+            table=found if show_ids else found.drop(columns="Such as"),
+            title="Implausible values and times",
+        ),
+        Block(
+            f"{'These counts are for the whole source, before any split.' if cohort.audit else 'None.'} {merged}",
+            table=pd.DataFrame(cohort.audit.items(), columns=["On reading", "Rows"]),
+            title="Duplicates and rows left out",
+        ),
+    ]
+
+
+def _odd_times(cohort: Cohort, lengths: Float[np.ndarray, " subjects"]) -> dict[str, Bool[np.ndarray, " events"]]:
+    owner, usual = cohort.owner, np.median(lengths) or np.inf
+    gaps = np.diff(cohort.time, prepend=0) * (np.diff(owner, prepend=-1) == 0)
+    found = {f"rows after a gap of over {LONG} times the median record": gaps > LONG * usual}
+    if cohort.follow_up is not None:
+        start, stop = (cohort.follow_up[name].to_numpy()[owner] for name in ("start", "stop"))
+        found |= {"rows before follow-up starts": cohort.time < start, "rows after follow-up ends": cohort.time > stop}
+    return found
+
+
+def _spread(values: np.ndarray) -> str:
+    return f"{number(np.median(values))} ({number(values.min())} to {number(values.max())})" if len(values) else "none"

@@ -1,0 +1,137 @@
+"""Whether similar patients were treated differently, and how much the model's state tells about who was."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from cdeite.plotting.style import FAINT, colour
+from cdeite.reporting.backtest import Backtest
+from cdeite.reporting.page import Block, legend, number, panels
+from cdeite.support import Summary, habits
+from cdeite.support.exposure import DOSE, Drugs
+from cdeite.support.limits import HANDFUL
+from irregular_data.scaling import Scaling
+
+FLOOR = 0.01  # The least chance that a weight may rest on.
+WINDOW = 1  # Of `habits`: up to half the horizon.
+MOST_DRUGS = 6
+GROUPS = (("did not get it", FAINT), ("got it", colour(0)))
+
+
+class Start(NamedTuple):
+    """The decisions at which a drug was not running."""
+
+    drug: str
+    given: Bool[np.ndarray, " decisions"]
+    persons: np.ndarray
+    histories: Float[np.ndarray, "decisions features"]
+    states: Float[np.ndarray, "decisions units"]
+
+    @property
+    def fewest(self) -> int:
+        return min(len(np.unique(self.persons[side])) for side in (self.given, ~self.given))
+
+    def chance(self, features: Float[np.ndarray, "decisions features"]) -> Float[np.ndarray, " decisions"]:
+        """Of getting the drug, from models that never saw that person."""
+        probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, solver="newton-cholesky"))
+        folds = StratifiedGroupKFold(HANDFUL)
+        return cross_val_predict(probe, features, self.given, groups=self.persons, cv=folds, method="predict_proba")[
+            :, 1
+        ]
+
+
+def overlap_and_balance(backtest: Backtest, ends: Float[np.ndarray, " subjects"]) -> tuple[list[Block], list[Block]]:
+    starts = sorted(_starts(backtest, ends), key=lambda start: -start.fewest)
+    enough = [start for start in starts if start.fewest >= HANDFUL]
+    overlap, balance = [], []
+    for start in enough[:MOST_DRUGS]:
+        chance = start.chance(start.histories)
+        overlap.append(_overlap(start, chance))
+        balance.append(_balance(start, chance))
+    for text, rest in (
+        (f"Fewer than {HANDFUL} people here started, or went without", starts[len(enough) :]),
+        ("Started less often, and not shown", enough[MOST_DRUGS:]),
+    ):
+        if rest:
+            note = Block(f"{text}: {', '.join(start.drug for start in rest)}.", title="Not assessed")
+            overlap.append(note)
+            balance.append(note)
+    return overlap, balance
+
+
+def _starts(backtest: Backtest, ends: Float[np.ndarray, " subjects"]) -> Iterator[Start]:
+    cohort, horizon = backtest.cohort, float(backtest.windows.max())
+    drugs, subjects = Drugs(Scaling.of(cohort)), pd.Index(cohort.subjects)
+    owner = np.concatenate([subjects.get_indexer(decision.cohort.subjects) for decision in backtest.decisions])
+    time = np.concatenate([decision.at for decision in backtest.decisions])
+    summary = Summary.at(cohort, drugs, horizon, owner, time)
+    histories = habits.features(summary, habits.watched(cohort))
+    states = np.concatenate([backtest.model.states(cohort, at=at).values for at in backtest.times])
+    given = habits.recorded_conduct(cohort, drugs, horizon, owner, time)[:, :, 0, WINDOW]
+    usable = (ends[owner] - time >= habits.EDGES[WINDOW + 1] * horizon) & np.isfinite(states).all(1)
+    persons = (cohort.subjects if cohort.person is None else cohort.person)[owner]
+    for drug, name in enumerate(drugs.names):
+        rows = usable & ~(drugs.holds[drug] & (summary.exposure[:, drug, DOSE] > 0))
+        yield Start(name, given[rows, drug], persons[rows], histories[rows], states[rows])
+
+
+def _overlap(start: Start, chance: Float[np.ndarray, " decisions"]) -> Block:
+    given = start.given
+    share, own = np.where(given, given.mean(), 1 - given.mean()), np.where(given, chance, 1 - chance)
+    raw, clipped = share / np.maximum(own, 1e-12), share / np.maximum(own, FLOOR)
+    figure, (left, right) = panels(("Chance of getting it, given the history", "Decisions"), ("Weight", "Decisions"))
+    for side, (label, tint) in zip((~given, given), GROUPS, strict=True):
+        left.hist(chance[side], np.linspace(0, 1, 21), color=tint, alpha=0.6, label=label)
+    legend(left)
+    right.hist(clipped, 30, color=FAINT, log=True)
+    right.yaxis.set_major_formatter("{x:g}")
+    right.minorticks_off()
+    effective = clipped.sum() ** 2 / np.square(clipped).sum()
+    text = (
+        f"It was given after {given.sum():,} of {len(given):,} decisions. Its chance was under 5% or over 95% at "
+        f"{np.mean(abs(chance - 0.5) > 0.45):.0%} of them. The effective sample size is {effective:,.0f}. The largest "
+        f"weight is {number(raw.max())} raw and {number(clipped.max())} clipped; "
+        f"{np.mean(own < FLOOR):.1%} are clipped."
+    )
+    return Block(text, figure, title=start.drug)
+
+
+def _balance(start: Start, chance: Float[np.ndarray, " decisions"]) -> Block:
+    figure, (axes,) = panels(("First principal component of the state", "Second"))
+    # Two blank units let a state of a single unit be drawn too.
+    view = PCA(2, svd_solver="full").fit_transform(np.pad(start.states, ((0, 0), (0, 2))))
+    for side, (label, tint) in zip((~start.given, start.given), GROUPS, strict=True):
+        axes.scatter(*view[side].T, s=10, color=tint, alpha=0.6, linewidths=0, label=label)
+    legend(axes)
+    state, history = (roc_auc_score(start.given, guess) for guess in (start.chance(start.states), chance))
+    text = f"The probe's AUC is {state:.2f} from the model's state, and {history:.2f} from the history itself."
+    return Block(text, figure, title=start.drug)
+
+
+def training_weights(model: Any) -> list[Block]:
+    """A table with a row per subject is summarised, so that it shows no ids."""
+    table = getattr(model, "weights_", None)
+    if not isinstance(table, pd.DataFrame) or table.empty:
+        return [Block("This model has no table of training weights.", title="The model's own weights")]
+    table = table.reset_index(drop=not any(table.index.names))
+    if "subject" in table:
+        table = table.drop(columns="subject").select_dtypes("number").describe().T.reset_index(names="column")
+    return [Block("The weights that it was trained with.", table=table, title="The model's own weights")]
+
+
+def flags(replay: pd.DataFrame) -> Block:
+    counts = replay["reason"][replay["flagged"]].value_counts()
+    table = pd.DataFrame({"Reason": counts.index, "Forecasts": counts.to_numpy()})
+    text = f"Under the treatment really given, {replay['flagged'].mean():.1%} of {len(replay):,} forecasts are flagged."
+    return Block(text, table=table.head(10), title="Flags")
