@@ -30,9 +30,9 @@ def median_seconds(call: Callable[[], object], budget: float = 1.0) -> float:
 def peak_megabytes(call: Callable[[], object], device: str = "cpu") -> float:
     """The most that the call adds to what the process holds. The CPU's figure needs Linux."""
     gc.collect()
+    if hasattr(call, "device_bytes"):  # JAX holds on to its memory, so ask its compiler.
+        return call.device_bytes() / 1e6
     if device != "cpu":
-        if hasattr(call, "device_bytes"):
-            return call.device_bytes() / 1e6
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()

@@ -25,7 +25,9 @@ class Workload:
     def run(self, backend: str = "auto") -> tuple[Tensor, Tensor]:
         """The loss, and the first layer's gradient."""
         solver = cdeite.Solver(self.method, backend)
-        loss = cdeite.solve(self.field, self.z0, self.control, method=solver, noise=self.noise).final.square().mean()
+        # Like the peers, it does not stop to look for failures.
+        solution = cdeite.solve(self.field, self.z0, self.control, method=solver, noise=self.noise, throw=False)
+        loss = solution.final.square().mean()
         return loss, torch.autograd.grad(loss, list(self.field.parameters()))[0]
 
     @cached_property

@@ -63,7 +63,7 @@ class Scale:
 
 def _logs_fit_better(values: np.ndarray, owner: Int[np.ndarray, " values"]) -> bool:
     """Box and Cox's comparison, on each value given the subject's previous one where there are enough."""
-    values = np.clip(values, *np.quantile(values, [0.001, 0.999]))
+    values = np.clip(values, *np.quantile(values, [0.01, 0.99]))
     follows = np.flatnonzero(np.diff(owner) == 0)
     if len(values) < 20 or values.min() == values.max():
         return False

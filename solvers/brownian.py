@@ -23,7 +23,8 @@ from solvers.threads import in_parallel, thread_count
 
 DEPTH = 5  # Increments are exact in law unless two times fall within one 32nd of a cell.
 NODES = 2 << DEPTH
-# SplitMix64's constants. One hash gives four 16-bit indices into a table of normal quantiles.
+POOL = 1 << 16  # So that one hash gives four places in the pool.
+# SplitMix64's constants.
 GOLDEN, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
@@ -49,19 +50,27 @@ class Brownian:
 def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Float[Tensor, "steps hidden"]:
     """The change of each subject's Brownian motion over each of its steps."""
     like = control.inputs
+    if hidden > POOL:
+        raise ValueError(f"Noise has at most {POOL:,} dimensions; the state has {hidden:,}.")
     if like.is_cuda and like.dtype == torch.float32 and has_triton():
         return import_module("solvers.fused.gpu.noise").increments(keys, control, hidden)
-    out = torch.empty(control.steps, -(-hidden // 4) * 4, dtype=like.dtype)
+    out = torch.empty(control.steps, hidden, dtype=like.dtype)
     arrays = [part.cpu().numpy() for part in (keys, control.offsets, control.start, control.clock)]
-    table, threads = quantiles(torch.device("cpu")).numpy(), thread_count(control.steps, least=500)
+    table, threads = pool(torch.device("cpu")).numpy(), thread_count(control.steps, least=500)
     in_parallel(lambda first: _fill(first, threads, *arrays, float(control.step), table, out.numpy()), range(threads))
-    return out[:, :hidden].to(like.device)
+    return out.to(like.device)
 
 
 @cache
-def quantiles(device: torch.device) -> Float[Tensor, " 65536"]:
-    table = torch.special.ndtri((torch.arange(1 << 16, dtype=torch.float64) + 0.5) / (1 << 16))
-    return (table / table.square().mean().sqrt()).to(device, torch.float32)
+def pool(device: torch.device) -> Float[Tensor, " 2*pool"]:
+    """A ring of normal numbers of variance 1/4, twice over. A vector of noise is the sum of four keyed stretches.
+
+    The ring has a flat spectrum, so its autocorrelation is zero at every lag and units are exactly uncorrelated.
+    """
+    spectrum = np.exp(2j * np.pi * (_mix(np.arange(POOL // 2 + 1, dtype=np.uint64)) / 2.0**64))
+    spectrum[0], spectrum[-1] = 0, 1
+    ring = np.fft.irfft(spectrum)
+    return torch.tensor(np.tile(ring / (2 * ring.std()), 2), dtype=torch.float32, device=device)
 
 
 @njit(cache=True, nogil=True)
@@ -74,11 +83,11 @@ def _mix(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
 
 @njit(cache=True, nogil=True, inline="always")
 def _add_normals(key: Any, cell: int, node: int, weight: float, table: np.ndarray, out: np.ndarray) -> None:
-    stream = _mix(np.uint64(key) + np.uint64(cell * NODES + node))
-    for group in range(len(out) // 4):
-        bits = _mix(stream + np.uint64(group))
-        for part in range(4):
-            out[4 * group + part] += weight * table[(bits >> np.uint64(16 * part)) & np.uint64(0xFFFF)]
+    bits = _mix(np.uint64(key) + np.uint64(cell * NODES + node))
+    mask = np.uint64(POOL - 1)
+    a, b, c, d = bits & mask, bits >> np.uint64(16) & mask, bits >> np.uint64(32) & mask, bits >> np.uint64(48)
+    for unit in range(np.uint64(len(out))):
+        out[unit] += weight * ((table[a + unit] + table[b + unit]) + (table[c + unit] + table[d + unit]))
 
 
 @njit(cache=True, nogil=True)
@@ -90,7 +99,7 @@ def _fill(
     start: Float[np.ndarray, " batch"],
     clock: Float[np.ndarray, " steps"],
     width: float,
-    table: Float[np.ndarray, " 65536"],
+    table: Float[np.ndarray, " 2*pool"],
     out: Float[np.ndarray, "steps hidden"],
 ) -> None:
     root, hidden = np.sqrt(width), out.shape[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -229,6 +229,23 @@ class Control:
 
     def repeat(self, copies: int) -> Control:
         """The whole batch, several times over."""
+        return self if copies == 1 else self._remember(Control._repeat, copies)
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Control:
+        place = (torch.device(device), dtype or self.inputs.dtype)
+        return self if place == (self.inputs.device, self.inputs.dtype) else self._remember(Control._move, *place)
+
+    def _remember(self, derive: Callable[..., Control], *arguments: object) -> Control:
+        """Keep the latest copy of each kind, with its cached indices, since a training loop asks for it again."""
+        if self.requires_grad or torch.is_inference_mode_enabled():
+            return derive(self, *arguments)
+        known = self.__dict__.get(derive.__name__ + "_copy")
+        if known is None or known[0] != arguments:
+            known = self.__dict__[derive.__name__ + "_copy"] = (arguments, derive(self, *arguments))
+            known[1].__dict__["longest"] = self.longest  # Known here, so a GPU need not be asked for it.
+        return known[1]
+
+    def _repeat(self, copies: int) -> Control:
         return replace(
             self,
             offsets=offsets_of(self.lengths.repeat(copies)),
@@ -241,11 +258,8 @@ class Control:
             subjects=np.tile(self.subjects, copies),
         )
 
-    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Control:
-        device, dtype = torch.device(device), dtype or self.inputs.dtype
-        if device == self.inputs.device and dtype == self.inputs.dtype:
-            return self
-        moved = replace(
+    def _move(self, device: torch.device, dtype: torch.dtype) -> Control:
+        return replace(
             self,
             offsets=self.offsets.to(device),
             start=self.start.to(device),
@@ -255,5 +269,3 @@ class Control:
             inputs=self.inputs.to(device, dtype),
             static=self.static.to(device, dtype),
         )
-        moved.__dict__["longest"] = self.longest  # Known here, so a GPU need not be asked for it.
-        return moved

@@ -37,7 +37,7 @@ def random_problem():
         control = step_through(timed, np.zeros(batch), end, step=0.4, channels=3, inputs=3, variables=3)
         control = replace(control, static=torch.randn(batch, 2)).to(device, dtype)
         field = MLPField(hidden, width, 3, inputs=3, static=2, **options).to(device, dtype)
-        jump = SurpriseJump(hidden, width + 1, 3, static=2, activation=field.activation).to(device, dtype)
+        jump = SurpriseJump(hidden, width // 2 + 1, 3, static=2, activation=field.activation).to(device, dtype)
         return field, jump, torch.randn(batch, hidden).to(device, dtype).requires_grad_(), control
 
     return build

@@ -17,11 +17,10 @@ from cdeite.models.network import Network
 from cdeite.training.batch import Batch, run_batch
 from cdeite.training.data import Positions, TrainingData
 from cdeite.training.loop import EPOCHS, Job, run_jobs, train
+from cdeite.training.weighting import Weighting
 
 LINEAR_STEPS = 220
-import os
 
-BOOT = float(os.environ.get("BOOT", 1))
 
 
 def fit_ensemble(ensemble: Ensemble, heads: Sequence[Head], data: TrainingData) -> LinearFit | None:
@@ -52,11 +51,14 @@ def _linear_steps(data: TrainingData) -> int:
 
 def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleList, data: TrainingData) -> Job:
     random = np.random.default_rng(network.seed)
-    resampled = random.gamma(BOOT, 1 / BOOT, size=data.persons.max() + 1)[data.persons]
+    resampled = random.exponential(size=data.persons.max() + 1)[data.persons]
     resampled = torch.tensor(resampled / resampled[data.train].mean(), dtype=torch.float32, device=data.device)
     readings = np.mean([len(data.select(data.train[:1000]).readings)]) / len(data.train[:1000])
     both = nn.ModuleList([network, modules]).to(data.device)
     wants_states = any(type(head).loss is not Head.loss for head in heads)
+    survey = torch.no_grad()(lambda: run_batch(network, data, data.sample, np.random.default_rng(data.seed), 1.0, True))
+    weighers = [(head, module) for head, module in zip(heads, modules, strict=True) if head.weighs]
+    weighting = Weighting(weighers, data, survey()) if weighers else None
 
     def losses(
         subjects: Positions, random: np.random.Generator, progress: float
@@ -67,11 +69,7 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
         total = total.index_add(0, control.lane[control.readings.step], each) / readings
         if windows := batch.windows:
             each = surprise_loss(windows.expected, windows.value)
-            weight = sum(
-                (head.log_weight(module, batch) for head, module in zip(heads, modules, strict=True)),
-                torch.zeros_like(each),
-            )
-            each = each * weight.detach().exp() * len(subjects) / max(len(each), 1)
+            each = each * (weighting(batch) if weighting else 1) * len(subjects) / max(len(each), 1)
             total = total.index_add(0, windows.lane[windows.window], each)
         return batch, total
 
@@ -84,6 +82,8 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
         return losses(data.validation, np.random.default_rng(data.seed), 1.0)[1].cpu().numpy()
 
     yield from train(both, objective, validate, data, random)
+    if weighting and network.decoder:
+        network.decoder.weights = weighting.table(survey())
     with torch.no_grad():
         batch = run_batch(network, data, data.train[:500], random, 1.0, False)
         mean, log_scale = batch.expected.unbind(1)

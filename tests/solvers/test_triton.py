@@ -20,6 +20,7 @@ from solvers.fused import gpu
 from solvers.fused.gpu import noise
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,12 @@ def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
     if call.training:
         rows, mixes = control.steps * stages, control.steps * (stages + 1) * sizes["relaxes"]
         rate, diffusion = rows * sizes["relaxes"], rows * sizes["diffuses"]
-        flow_tape = _tape(call.flow, rows, len(control.moves) * stages, rate, diffusion, mixes, mixes)
-        jump_tape = _tape(call.jump, control.steps, 2 * len(control.readings), 0, 0, 0, 0) if call.jump else flow_tape
+        flow_tape = _tape(call.flow, call.smooth_flow, rows, len(control.moves) * stages, rate, diffusion, mixes, mixes)
+        jump_tape = (
+            _tape(call.jump, call.smooth_jump, control.steps, 2 * len(control.readings), 0, 0, 0, 0)
+            if call.jump
+            else flow_tape
+        )
     flow, jump = _parts(call)
     with on_device(z0):
         forward_kernel.sweep[(len(control),)](
@@ -46,10 +50,9 @@ def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
             result.states,
             result.final,
             inputs=control.inputs.shape[1],
-            smooth=call.smooth_flow,
-            smooth_jump=call.smooth_jump,
             simulate=call.simulate,
             taped=call.training,
+            num_warps=_warps(call, 2048),
             **sizes,
         )
     return result, [result.expected, flow.first, jump.first, *flow_tape, *jump_tape]
@@ -77,6 +80,7 @@ def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple
             d_z0,
             variables=control.variables,
             uses_states=len(d.states) > 0,
+            num_warps=_warps(call, 1024),
             **sizes,
         )
         gradients = list(_flow_gradients(call, flow_tape, d_flow))
@@ -122,9 +126,9 @@ def _by_channel(
     bounds = torch.searchsorted(ranked, torch.arange(channels + 1, dtype=torch.int32, device=ranked.device))
     sharers = max(1, min(len(d_terms) // (128 * channels), 256, (1 << 23) // (channels * width * columns)))
     shares = features.new_empty(channels, sharers, width + 1, columns)
-    warps = 4 if width * columns <= 4096 else 8
+    tile, warps = (64, 4) if width * columns <= 4096 else (32, 8)
     outer_sums[(channels, sharers)](
-        features, d_terms, rows.step, order, bounds, shares, width, columns, stages, 32, num_warps=warps
+        features, d_terms, rows.step, order, bounds, shares, width, columns, stages, tile, num_warps=warps
     )
     return shares.sum(1)
 
@@ -138,10 +142,18 @@ def _sizes(call: Call) -> dict[str, Any]:
         "width": width,
         "jump_width": jump_width,
         "stages": len(call.scheme.nodes),
+        "smooth": call.smooth_flow,
+        "smooth_jump": call.smooth_jump,
         "relaxes": len(call.flow.extra),
         "diffuses": int(len(call.noise) > 0),
-        "num_warps": max(1, hidden * max(width, jump_width) // 2048),
     }
+
+
+def _warps(call: Call, per_warp: int) -> int:
+    """As few as can hold a block's weights, since sums within one warp are the cheapest."""
+    return max(
+        1, max(part.blocks.shape[1] * part.blocks.shape[2] for part in (call.flow, call.jump) if part) // per_warp
+    )
 
 
 def _parts(call: Call, firsts: tuple[Tensor, Tensor] | None = None) -> tuple[Part, Part]:
@@ -164,12 +176,11 @@ def _table(scheme: Scheme, device: torch.device) -> Float[Tensor, "2 stages"]:
     return torch.tensor(scheme, dtype=torch.float32, device=device)
 
 
-def _tape(weights: Weights, rows: int, *others: int) -> Tape:
+def _tape(weights: Weights, smooth: bool, rows: int, *others: int) -> Tape:
     _, width, hidden = weights.blocks.shape
-    empty = weights.bias.new_empty
-    return Tape(
-        empty(rows, hidden), empty(rows, width), empty(rows, width), *(empty(count, hidden) for count in others)
-    )
+    shapes = [(rows, hidden), (rows, width), (rows * smooth, width), *((count, hidden) for count in others)]
+    nothing = weights.bias.new_empty(0, hidden)
+    return Tape(*(nothing.new_empty(shape) if shape[0] else nothing for shape in shapes))
 
 
 def _adjoints(weights: Weights, tape: Tape, extra: Tensor) -> Adjoints:

@@ -10,10 +10,19 @@ from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
 
 @triton.jit
 def _features_backward(
-    part: Part, tape: Tape, d: Adjoints, row: tl.tensor, d_features: tl.tensor, hidden: tl.constexpr
+    part: Part,
+    tape: Tape,
+    d: Adjoints,
+    row: tl.tensor,
+    d_features: tl.tensor,
+    hidden: tl.constexpr,
+    smooth: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradients of the state and of the context."""
-    d_hidden = d_features * get(tape.slopes, row, d_features.shape[0])
+    if smooth:
+        d_hidden = d_features * get(tape.slopes, row, d_features.shape[0])
+    else:
+        d_hidden = tl.where(get(tape.features, row, d_features.shape[0]) > 0, d_features, 0.0)
     put(d.hidden, row, d_hidden)
     return tl.sum(matrix(part.first, 0, d_features.shape[0], hidden) * d_hidden[:, None], 0), d_hidden
 
@@ -29,6 +38,7 @@ def _jump_backward(
     d_after: tl.tensor,
     width: tl.constexpr,
     variables: tl.constexpr,
+    smooth: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     hidden: tl.constexpr = d_after.shape[0]
     products, d_features, d_z = tl.zeros((width, hidden), tl.float32), tl.zeros((width,), tl.float32), d_after
@@ -46,7 +56,7 @@ def _jump_backward(
             direct, learned, _ = read(jump, block + part, hidden, width)
             d_z += change * direct
             d_features += change * learned
-    d_x, d_context = _features_backward(jump, tape, d, step, d_features + tl.sum(products, 1), hidden)
+    d_x, d_context = _features_backward(jump, tape, d, step, d_features + tl.sum(products, 1), hidden, smooth)
     return d_z + d_x, d_context
 
 
@@ -69,6 +79,8 @@ def sweep(
     width: tl.constexpr,
     jump_width: tl.constexpr,
     stages: tl.constexpr,
+    smooth: tl.constexpr,
+    smooth_jump: tl.constexpr,
     relaxes: tl.constexpr,
     diffuses: tl.constexpr,
     uses_states: tl.constexpr,
@@ -84,7 +96,9 @@ def sweep(
         if uses_states:
             d_z += get(d_states, step, hidden)
         if jump_width:
-            d_z, more = _jump_backward(drive, jump, jump_tape, d_jump, d_expected, step, d_z, jump_width, variables)
+            d_z, more = _jump_backward(
+                drive, jump, jump_tape, d_jump, d_expected, step, d_z, jump_width, variables, smooth_jump
+            )
             d_jump_context += more
         first, last = tl.load(flow.offsets + step), tl.load(flow.offsets + step + 1)
         d_mixed_push, d_mixed_decay, d_x = d_z, zero, zero
@@ -126,7 +140,7 @@ def sweep(
                 products += output_backward(
                     flow.blocks, channels + relaxes, diffusion, d_diffusion, d.diffusion, row, width
                 )
-            d_x, d_hidden = _features_backward(flow, tape, d, row, tl.sum(products, 1), hidden)
+            d_x, d_hidden = _features_backward(flow, tape, d, row, tl.sum(products, 1), hidden, smooth)
             d_context += d_hidden
         d_z += d_x
     put(d_z0, lane, d_z)

@@ -20,7 +20,8 @@ def _features(
     if taped:
         put(tape.x, row, x)
         put(tape.features, row, features)
-        put(tape.slopes, row, slopes)
+        if smooth:
+            put(tape.slopes, row, slopes)
     return features
 
 

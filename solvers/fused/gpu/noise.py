@@ -16,7 +16,7 @@ GOLDEN, FIRST, SECOND = map(tl.constexpr, (brownian.GOLDEN, brownian.FIRST, brow
 
 def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Float[Tensor, "steps hidden"]:
     out = control.inputs.new_empty(control.steps, rounding(hidden))
-    positions, table = control.knots / control.step, brownian.quantiles(out.device)
+    positions, table = control.knots / control.step, brownian.pool(out.device)
     with on_device(out):
         fill[(len(control),)](
             keys, control.offsets, positions, table, out, control.step**0.5, out.shape[1], num_warps=1
@@ -34,9 +34,11 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _normals(key: tl.tensor, cell: tl.tensor, node: tl.tensor, table: tl.tensor, hidden: tl.constexpr) -> tl.tensor:
-    unit = tl.arange(0, hidden).to(tl.uint64)
-    bits = _mix(_mix((key + cell * NODES + node).to(tl.uint64, bitcast=True)) + unit // 4)
-    return tl.load(table + ((bits >> (16 * (unit % 4))) & 0xFFFF).to(tl.int32))
+    bits, unit = _mix((key + cell * NODES + node).to(tl.uint64, bitcast=True)), tl.arange(0, hidden)
+    total = tl.zeros((hidden,), tl.float32)
+    for part in tl.static_range(4):
+        total += tl.load(table + ((bits >> (16 * part)) & 0xFFFF).to(tl.int32) + unit)
+    return total
 
 
 @triton.jit

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint benchmark gpu
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/with-%: .venv/installed
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/cdeite demo
+
+# One thread a process, since torch's threads slow each other badly when they outnumber the cores.
+test: .venv/with-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/with-peers
+	$(BIN)/python benchmarks/solver.py
+
+# Runs in the active environment, which needs CUDA builds of torch and JAX and `pip install -e ".[dev,peers]"`.
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest --quiet -m gpu tests
+	$(PYTHON) benchmarks/solver.py --device cuda --batch 256 4096 --peers jax_scan diffrax torchcde torchsde
+	$(PYTHON) benchmarks/estimator.py --device cpu cuda
