@@ -8,8 +8,9 @@ from typing import Any
 
 _HOMES = {
     "cdeite.estimators.estimator": ["Estimator"],
-    "cdeite.estimators.presets": ["GCDE"],
+    "cdeite.estimators.presets": ["CFODE", "GCDE", "SCIPNet", "TECDE", "TESARCDE"],
     "cdeite.estimators.storage": ["load"],
+    "cdeite.heads.epistemic": ["trim"],
     "cdeite.plotting": ["plot"],
     "cdeite.reporting": ["report"],
     "irregular_data.cohort": ["Cohort"],

@@ -1,13 +1,28 @@
-"""The named methods, each an encoder and some heads."""
+"""The named methods, each an encoder and some heads. Further options are those of `Estimator`, such as `seed`."""
 
 import datetime
+import inspect
 from typing import Any
 
 from cdeite import encoders, heads
 from cdeite.estimators.estimator import Estimator
+from irregular_data.errors import require_known
+
+Horizon = float | datetime.timedelta
 
 
-class GCDE(Estimator):
+class Preset(Estimator):
+    """An estimator whose head is fixed, and is set up by keywords."""
+
+    def __init__(self, head: heads.Head, horizon: Horizon, options: dict[str, Any]) -> None:
+        names = (name for kind in (type(self), Estimator) for name in inspect.signature(kind).parameters)
+        valid = [name for name in dict.fromkeys(names) if name not in ("heads", "options")]
+        for name in options:
+            require_known("option", name, valid)
+        super().__init__(heads=[head], horizon=horizon, **options)
+
+
+class GCDE(Preset):
     """G-computation in continuous time, and the default choice.
 
     It learns each next measurement from the state just before it, which is unconfounded if every
@@ -18,6 +33,47 @@ class GCDE(Estimator):
         options: Those of `Estimator`, such as `seed` and `device`.
     """
 
-    def __init__(self, horizon: float | datetime.timedelta, *, linear: bool = True, **options: Any) -> None:
-        options.setdefault("encoder", encoders.CDE())
-        super().__init__(heads=[heads.GComputation(linear)], horizon=horizon, **options)
+    def __init__(self, horizon: Horizon, *, linear: bool = True, **options: Any) -> None:
+        super().__init__(heads.GComputation(linear), horizon, options)
+
+
+class TECDE(Preset):
+    """TE-CDE (Seedat and others, 2022): a regression on the plan, from a state that `heads.Balancing` balances.
+
+    It is unbiased only if the treatments within a horizon do not answer what happens within it.
+    """
+
+    def __init__(self, horizon: Horizon, *, strength: float = 1.0, **options: Any) -> None:
+        super().__init__(heads.Balancing(strength), horizon, options)
+
+
+class SCIPNet(Preset):
+    """SCIP-Net (Hess and Feuerriegel, 2025): a regression on the plan, weighted by `heads.TreatmentWeights`.
+
+    It assumes that treatment rests on the recorded history, and that any history could be followed by any plan.
+    """
+
+    def __init__(
+        self, horizon: Horizon, *, stabilised: bool = True, truncate: float = 0.01, floor: float = 0.0, **options: Any
+    ) -> None:
+        super().__init__(heads.TreatmentWeights(stabilised, truncate, floor), horizon, options)
+
+
+class TESARCDE(Preset):
+    """TESAR-CDE (Vanderschueren and others, 2023): a regression on the plan, weighted by `heads.IntensityWeights`.
+
+    It assumes that measurement rests on the recorded history, and that treatment is not confounded.
+    """
+
+    def __init__(self, horizon: Horizon, *, multitask: bool = False, floor: float = 0.01, **options: Any) -> None:
+        super().__init__(heads.IntensityWeights(multitask, floor), horizon, options)
+
+
+class CFODE(Preset):
+    """CF-ODE (De Brouwer, Gonzalez and Hyland, 2022): a latent ODE with the SDE posterior of `heads.Epistemic`.
+
+    It is for one decision that rests on the recorded history. `cdeite.trim` keeps the subjects it is surest of.
+    """
+
+    def __init__(self, horizon: Horizon, *, divergence: float = 0.001, **options: Any) -> None:
+        super().__init__(heads.Epistemic(divergence), horizon, {"encoder": encoders.ODE(), **options})

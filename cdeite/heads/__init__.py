@@ -1,7 +1,10 @@
 """Heads: each adds a loss term, a weight or a way of forecasting to an `Estimator`."""
 
+from cdeite.heads.balancing import Balancing
 from cdeite.heads.base import Head
+from cdeite.heads.epistemic import Epistemic
 from cdeite.heads.gcomputation import GComputation
+from cdeite.heads.weights import IntensityWeights, TreatmentWeights
 from cdeite.training.batch import Batch, Windows
 
-__all__ = ["Batch", "GComputation", "Head", "Windows"]
+__all__ = ["Balancing", "Batch", "Epistemic", "GComputation", "Head", "IntensityWeights", "TreatmentWeights", "Windows"]

@@ -1,13 +1,18 @@
 """What a head can do."""
 
-from typing import ClassVar
+import math
+from dataclasses import fields, is_dataclass
+from numbers import Real
+from typing import Any, ClassVar, Self
 
+import numpy as np
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.models.network import Network
 from cdeite.training.batch import Batch
 from cdeite.training.data import TrainingData
+from irregular_data.errors import DataError, require_known
 
 
 class Head:
@@ -15,9 +20,19 @@ class Head:
 
     diffusion: ClassVar[bool] = False  # Whether the decoder is to be an SDE.
 
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        if is_dataclass(cls) and cls.__module__.startswith("cdeite."):
+            for name in options:
+                require_known("option", name, [setting.name for setting in fields(cls) if setting.init])
+        return super().__new__(cls)
+
+    @property
+    def weighs(self) -> bool:
+        return type(self).log_weight is not Head.log_weight
+
     @property
     def needs_decoder(self) -> bool:
-        return self.diffusion or type(self).log_weight is not Head.log_weight
+        return self.diffusion or self.weighs
 
     def prepare(self, data: TrainingData) -> None:
         """Runs once per fit, before any network is trained: the place to fit a nuisance model."""
@@ -33,3 +48,14 @@ class Head:
     def log_weight(self, module: nn.Module, batch: Batch) -> Float[Tensor, " targets"] | float:
         """The log of a weight for each target of `batch.windows`. The heads' weights multiply."""
         return 0.0
+
+    def log_bounds(self, sample: Float[np.ndarray, " targets"]) -> tuple[float, float]:
+        """What to clip `log_weight` to, given a sample of its values from before training."""
+        return -math.inf, math.inf
+
+
+def require_between(least: float, most: float, **settings: object) -> None:
+    for name, value in settings.items():
+        if not isinstance(value, Real) or not math.isfinite(value) or not least <= float(value) <= most:
+            span = f"from {least:g} to {most:g}" if math.isfinite(most) else f"of at least {least:g}"
+            raise DataError(f"{name}={value!r} must be a finite number {span}.")

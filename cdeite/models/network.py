@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from solvers.fields import MLPField
 from solvers.solve import Solution, solve
 
 DRAWS = 8  # Futures that one network simulates for each subject and plan.
+PRIOR_RATE, PRIOR_NOISE = 0.1, 0.1  # An SDE decoder's prior pulls at this rate, and its noise starts at this size.
 
 
 class Decoder(nn.Module):
@@ -27,12 +29,22 @@ class Decoder(nn.Module):
     def __init__(self, layout: Layout, encoder: Encoder, diffusion: bool) -> None:
         super().__init__()
         self.field = encoder.field(layout, diffusion)
+        self.weights: pd.DataFrame | None = None  # Those it was trained with. They name subjects, and are not saved.
+        if diffusion:
+            with torch.no_grad():  # The divergence from the prior is infinite where the noise is zero.
+                self.field.blocks[-1], self.field.block_bias[-1] = 0, PRIOR_NOISE
         self.direct = nn.Linear(encoder.hidden + layout.static, 2 * layout.outcomes)
         self.learned = nn.Sequential(
             nn.Linear(encoder.hidden + layout.static, encoder.width),
             nn.SiLU(),
             nn.Linear(encoder.width, 2 * layout.outcomes, bias=False),
         )
+        with torch.no_grad():  # A noise scale that starts at random would give a skewed outcome a wild mean.
+            for layer in (self.direct, self.learned[-1]):
+                layer.get_parameter("weight")[1::2] = 0
+
+    def prior(self, z: Float[Tensor, "batch hidden"]) -> Float[Tensor, "batch hidden"]:
+        return -PRIOR_RATE * z
 
     def expect(
         self, z: Float[Tensor, "batch hidden"], static: Float[Tensor, "batch static"]

@@ -1,17 +1,19 @@
 """One batch as the heads see it: whole records through the encoder, and windows of them through the decoder."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cdeite.models.network import Network
 from cdeite.training.data import Positions, TrainingData
 from solvers.control import Control, Sparse
 
-ORIGINS = 4  # The fewest windows drawn from each record in a batch.
+ORIGINS = 4  # The fewest windows that a batch draws for each of its records, on average.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +29,11 @@ class Windows:
     states: Float[Tensor, "steps hidden"]
     window: Int[Tensor, " targets"]
     step: Int[Tensor, " targets"]  # The step of `control` that ends at each target.
+    source: Int[Tensor, " targets"]  # The same step in the batch's control.
     outcome: Int[Tensor, " targets"]
     value: Float[Tensor, " targets"]
     expected: Float[Tensor, "targets 2"]  # Mean and log scale.
+    divergence: Float[Tensor, " windows"] | None  # Of an SDE decoder's paths from its prior.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +47,18 @@ class Batch:
     progress: float  # The share of training done.
 
     @property
-    def before(self) -> Float[Tensor, "steps hidden"]:
-        """The state before each step, which knows nothing of what that step gives."""
+    def knots(self) -> Float[Tensor, "batch+steps hidden"]:
+        """The state at each of `control.knots`: the records' starts, then the steps' ends."""
         assert self.states is not None
-        return torch.cat([self.initial, self.states])[self.control.previous]
+        return torch.cat([self.initial, self.states])
+
+    @cached_property
+    def spans(self) -> tuple[Int[Tensor, " targets"], Float[Tensor, " targets"], Float[Tensor, " targets"]]:
+        """On the CPU, each target's position in the training cohort, its decision time and its own time."""
+        assert self.windows is not None
+        window, control = self.windows.window, self.windows.control
+        subject = torch.from_numpy(self.subjects)[self.windows.lane[window].cpu()]
+        return subject, control.start[window].cpu(), control.clock[self.windows.step].cpu()
 
 
 def run_batch(
@@ -59,38 +71,45 @@ def run_batch(
 ) -> Batch:
     records = data.select(subjects)
     control, seed = records.to(network.device), int(random.integers(1 << 62))
-    initial, origins = network.start(control.static), None
-    if network.decoder:
-        ends = records.knots[records.knot(torch.arange(len(records)), records.lengths)]
-        count = int(np.clip(ends.mean().item() / data.horizon, ORIGINS, 8 * ORIGINS))
-        # Some decisions fall on a knot, as one made at a visit does, and the rest anywhere.
-        origins = ends[:, None] * torch.from_numpy(random.random((len(records), count)))
-        knots = (records.lengths[:, None] * torch.from_numpy(random.random((len(records), count // 2)))).long()
-        origins[:, : count // 2] = records.knots[
-            records.knot(torch.arange(len(records))[:, None], knots + (records.lengths[:, None] > 0))
-        ]
-    options = {"jump": network.jump, "keep_states": keep_states or origins is not None}
+    initial = network.start(control.static)
+    options = {"jump": network.jump, "keep_states": keep_states or network.decoder is not None}
     solution = network.run(network.field, initial, control, seed, **options)
     batch = Batch(subjects, control, initial, solution.states, solution.expected, None, progress)
-    return batch if origins is None else replace(batch, windows=_windows(network, data, batch, records, origins, seed))
+    if network.decoder is None:
+        return batch
+    return replace(batch, windows=_windows(network, data, batch, records, *_origins(records, data, random), seed))
+
+
+def _origins(
+    records: Control, data: TrainingData, random: np.random.Generator
+) -> tuple[Int[Tensor, " windows"], Float[Tensor, " windows"]]:
+    """Half of the decisions fall on a knot, as one made at a visit does, and the rest anywhere.
+
+    They are drawn from the whole batch. A quota for each record would favour those that are about to end.
+    """
+    if not records.steps:
+        return torch.arange(len(records)), records.start
+    elapsed = records.durations.cumsum(0)
+    half = int(len(records) * np.clip(elapsed[-1].item() / len(records) / data.horizon, ORIGINS, 8 * ORIGINS) / 2)
+    at_knot, anywhere = (torch.from_numpy((np.arange(half) + random.random(half)) / half) for _ in range(2))
+    knot, step = (at_knot * records.steps).long(), torch.searchsorted(elapsed, anywhere * elapsed[-1])
+    inside = records.clock[step] - records.durations[step] * torch.from_numpy(random.random(half))
+    return records.lane[torch.cat([knot, step])], torch.cat([records.clock[knot], inside])
 
 
 def _windows(
-    network: Network, data: TrainingData, batch: Batch, records: Control, origins: Tensor, seed: int
+    network: Network, data: TrainingData, batch: Batch, records: Control, lane: Tensor, origin: Tensor, seed: int
 ) -> Windows:
     assert network.decoder is not None
-    assert batch.states is not None
-    lane, origin = torch.arange(len(records)).repeat_interleave(origins.shape[1]), origins.flatten()
     # The history has the measurements at the decision time, and the window has its doses.
     taken = records.taken(lane, origin, before=True)
-    is_visit = torch.cat([(records.durations > 0) | (records.readings.offsets.diff() > 0), torch.tensor([False])])
-    following = (records.offsets[lane] + taken).clamp(max=records.steps - 1)
-    taken += (taken < records.lengths[lane]) & is_visit[following] & (records.clock[following] == origin)
-    lead_in = records.branch(lane, taken, origin)
-    knots = torch.cat([batch.initial, batch.states])[records.knot(lane, taken)]
-    initial = network.run(network.field, knots, lead_in, seed).final
+    is_visit = (records.durations > 0) | (records.readings.offsets.diff() > 0)
+    visit_time = pad(torch.where(is_visit, records.clock, torch.nan), (0, 1))
+    taken += (taken < records.lengths[lane]) & (visit_time[records.offsets[lane] + taken] == origin)
+    knots = batch.knots.index_select(0, records.knot(lane, taken).to(network.device))
+    initial = network.run(network.field, knots, records.branch(lane, taken, origin), seed).final
 
-    stretch, _ = records.cut(lane, taken, records.taken(lane, origin + data.horizon * (1 + 1e-9)) - taken)
+    stretch, sources = records.cut(lane, taken, records.taken(lane, origin + data.horizon * (1 + 1e-9)) - taken)
     late = replace(stretch, start=origin)  # Its first step is what the lead-in left over.
     share = torch.where(stretch.durations > 0, late.durations / stretch.durations, 1.0).float()
     moves = replace(stretch.moves, value=stretch.moves.value * share[stretch.moves.step])
@@ -99,13 +118,15 @@ def _windows(
     is_target = (readings.channel < data.layout.outcomes) & (
         stretch.clock[readings.step] > origin[stretch.lane[readings.step]]
     )
-    step, outcome, value = (
-        part[is_target].to(network.device) for part in (readings.step, readings.channel.long(), readings.value)
-    )
+    targets = (readings.step, sources[readings.step], readings.channel.long(), readings.value)
+    step, source, outcome, value = (part[is_target].to(network.device) for part in targets)
 
-    control = control.to(network.device)
-    states = network.run(network.decoder.field, initial, control, seed + 1, keep_states=True).states
+    control, decoder = control.to(network.device), network.decoder
+    prior = decoder.prior if decoder.field.diffusion else None
+    solution = network.run(decoder.field, initial, control, seed + 1, keep_states=True, prior=prior)
+    states, window = solution.states, control.lane[step]
     assert states is not None
-    window = control.lane[step]
-    expected = network.decoder.expect(states[step], control.static[window])[torch.arange(len(step)), outcome]
-    return Windows(lane.to(network.device), control, initial, states, window, step, outcome, value, expected)
+    expected = decoder.expect(states.index_select(0, step), control.static[window])
+    expected = expected.take_along_dim(outcome[:, None, None], 1)[:, 0]
+    lane = lane.to(network.device)
+    return Windows(lane, control, initial, states, window, step, source, outcome, value, expected, solution.kl)

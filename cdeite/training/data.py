@@ -14,6 +14,7 @@ from solvers.control import Control
 
 HELD_OUT, MOST_HELD_OUT = 0.15, 1000  # The share of persons that validate, and a cap on their number.
 CACHED_EVENTS = 5_000_000  # A larger cohort's paths are built a batch at a time.
+SAMPLE_EVENTS = 100_000
 Positions = Int[np.ndarray, " subjects"]
 
 
@@ -61,6 +62,11 @@ class TrainingData:
     @property
     def mean_events(self) -> float:
         return float(self.cohort.counts[self.train].mean())
+
+    @cached_property
+    def sample(self) -> Positions:
+        """Training subjects from all through the cohort, few enough to solve at once."""
+        return self.train[:: 1 + int(self.mean_events * len(self.train)) // SAMPLE_EVENTS]
 
     @cached_property
     def whole(self) -> Control | None:

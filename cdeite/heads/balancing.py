@@ -1,0 +1,46 @@
+"""Adversarial balancing: a state from which the next treatment is hard to predict."""
+
+import math
+from dataclasses import dataclass, field
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cdeite.heads.base import Head, require_between
+from cdeite.heads.instants import Instants, treatments
+from cdeite.heads.point_process import PointProcess, Process
+from cdeite.models.network import Network
+from cdeite.training.batch import Batch
+from cdeite.training.data import TrainingData
+
+
+def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:
+    """The identity, whose gradient is multiplied by minus `strength`."""
+    return tensor.detach() - strength * (tensor - tensor.detach())
+
+
+@dataclass
+class Balancing(Head):
+    """An adversary predicts when and what treatment is given from the state, and the encoder learns to thwart it.
+
+    This is TE-CDE (Seedat and others, 2022). It is a regulariser, and does not remove time-varying confounding.
+
+    Args:
+        strength: What the reversed gradient's factor rises to, from 0 at the start of training.
+    """
+
+    strength: float = 1.0
+    process: Process = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        require_between(0, math.inf, strength=self.strength)
+
+    def prepare(self, data: TrainingData) -> None:
+        self.process = Process.of(treatments, data)
+
+    def build(self, network: Network) -> nn.Module:
+        return PointProcess(self.process, network.hidden, charted=False)
+
+    def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
+        states = reverse_gradient(batch.knots, self.strength * math.tanh(5 * batch.progress))
+        return module(Instants(batch.control), states).loss.mean()

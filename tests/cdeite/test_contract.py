@@ -1,0 +1,143 @@
+"""What every estimator promises, on every device."""
+
+import copy
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+
+import cdeite
+from cdeite import Plan, encoders, heads
+
+AT, AFTER, HORIZON = 9.0, [0.5, 2.0, 4.0], 4
+PLANS = {"none": Plan.stop(), "treat": Plan().rate("norepinephrine", 0.1, start=0.25).bolus("fluid", 500, at=1)}
+NUMBERS = ["mean", "lower", "upper", "mean_lower", "mean_upper"]
+ALL_HEADS = [heads.Balancing(), heads.TreatmentWeights(), heads.IntensityWeights(multitask=True), heads.Epistemic()]
+ESTIMATORS = {name: getattr(cdeite, name) for name in ("GCDE", "TECDE", "SCIPNet", "TESARCDE", "CFODE")} | {
+    "regression": cdeite.Estimator,
+    "all heads": partial(cdeite.Estimator, encoders.SDE(), ALL_HEADS),
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+TINY = {"epochs": 2, "networks": 2}
+
+
+@cache
+def fit(name, device):
+    return ESTIMATORS[name](horizon=HORIZON, device=device, **TINY).fit(cdeite.datasets.icu(24).cohort)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=ESTIMATORS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def model(name, device):
+    return fit(name, device)
+
+
+@pytest.fixture(scope="module")
+def cohort():
+    return cdeite.datasets.icu(5, seed=1).cohort
+
+
+def ask(model, cohort, after=AFTER, plans=PLANS):
+    return model.predict(cohort, at=AT, after=after, plans=plans)
+
+
+def assert_same(one, other, tolerance=1e-5):
+    xr.testing.assert_allclose(one[NUMBERS], other[NUMBERS], rtol=tolerance, atol=tolerance)
+
+
+def assert_ordered(result, *intervals):
+    for lower, upper in intervals:
+        assert np.isfinite(result[[lower, "mean", upper]].to_array()).all()
+        assert ((result[lower] <= result["mean"]) & (result["mean"] <= result[upper])).all()
+
+
+def test_a_forecast_is_labelled_finite_and_ordered(model, cohort):
+    forecast = ask(model, cohort)
+    for variable in [*NUMBERS, "support", "flagged"]:
+        assert forecast[variable].dims == ("subject", "plan", "after", "outcome")
+    labels = [forecast[dimension].values.tolist() for dimension in forecast["mean"].dims]
+    assert labels == [cohort.subjects.tolist(), list(PLANS), AFTER, ["map"]]
+    assert_ordered(forecast, ("lower", "upper"), ("mean_lower", "mean_upper"))
+    assert ((forecast["support"] >= 0) & (forecast["support"] <= 1)).all()
+
+
+def test_an_effect_is_the_difference_of_two_forecasts(model, cohort):
+    effect = model.effect(cohort, PLANS["treat"], versus=PLANS["none"], at=AT, after=AFTER)
+    for variable in ("mean", "lower", "upper", "flagged"):
+        assert effect[variable].dims == ("subject", "after", "outcome")
+    assert_ordered(effect, ("lower", "upper"))
+    mean = ask(model, cohort)["mean"]
+    np.testing.assert_allclose(effect["mean"], mean.sel(plan="treat") - mean.sel(plan="none"), atol=1e-4)
+
+
+def test_a_plan_against_itself_is_exactly_zero(model, cohort):
+    effect = model.effect(cohort, PLANS["treat"], versus=PLANS["treat"], at=AT, after=AFTER)
+    assert (effect[["mean", "lower", "upper"]].to_array() == 0).all()
+
+
+def test_later_rows_change_nothing(model, cohort):
+    assert_same(ask(model, cohort.where(cohort.time <= AT)), ask(model, cohort))
+
+
+def test_batch_mates_change_nothing(model, cohort):
+    assert_same(ask(model, cohort.subset([3])), ask(model, cohort).sel(subject=[3]))
+
+
+def test_other_query_times_change_nothing(model, cohort):
+    assert_same(ask(model, cohort, [2.0]), ask(model, cohort).sel(after=[2.0]))
+
+
+def test_a_dose_changes_the_forecast_after_it_and_not_before(model, cohort):
+    more = {name: plan.bolus("fluid", 500, at=2.5) for name, plan in PLANS.items()}
+    usual, dosed = ask(model, cohort), ask(model, cohort, plans=more)
+    assert_same(dosed.sel(after=[0.5, 2.0]), usual.sel(after=[0.5, 2.0]))
+    assert (dosed["mean"] != usual["mean"]).sel(after=4.0).all()
+
+
+@pytest.mark.parametrize("destination", DEVICES)
+def test_a_saved_model_loads_on_any_device(model, device, destination, cohort, tmp_path):
+    model.save(tmp_path / "model.cdeite")
+    loaded = cdeite.load(tmp_path / "model.cdeite", device=destination)
+    assert (type(loaded), loaded.encoder, loaded.heads) == (type(model), model.encoder, model.heads)
+    assert_same(ask(loaded, cohort), ask(model, cohort), 0 if destination == device else 1e-3)
+
+
+def test_the_seed_alone_decides_a_fit_on_the_cpu(name, cohort):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(123)
+        again = copy.copy(fit(name, "cpu")).fit(cdeite.datasets.icu(24).cohort)
+    assert_same(ask(again, cohort), ask(fit(name, "cpu"), cohort), 0)
+
+
+def test_choices_several_outcomes_and_orders_at_visits(name, device):
+    simulation = cdeite.datasets.outpatients(12)
+    model = ESTIMATORS[name](horizon=simulation.horizon, device=device, **TINY).fit(simulation.cohort)
+    forecast = model.predict(simulation.cohort, at=simulation.at, after=[30, 90], plans=simulation.plans)
+    assert forecast["outcome"].values.tolist() == ["crp", "haemoglobin"]
+    assert_ordered(forecast, ("lower", "upper"), ("mean_lower", "mean_upper"))
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("GCDE", "linear"),
+        ("TECDE", "strength"),
+        ("SCIPNet", "truncate"),
+        ("TESARCDE", "floor"),
+        ("CFODE", "divergence"),
+    ],
+)
+def test_a_misspelt_option_lists_the_valid_ones(name, own):
+    with pytest.raises(cdeite.DataError, match=rf"Did you mean '{own}'.*'{own}'.*'seed'"):
+        ESTIMATORS[name](horizon=HORIZON, **{own[:-1]: 1})
