@@ -138,7 +138,7 @@ def _draw_plan(axes: Axes, forecast: xr.Dataset, tint: str) -> Line2D:
     )
     if len(after) == 1:
         axes.vlines(after, lower, upper, color=tint, alpha=0.3, linewidth=6)
-    look = {"color": tint, "linewidth": 2.2, "marker": "o" if len(after) < 9 else "", "markersize": 4}
+    look: dict[str, Any] = {"color": tint, "linewidth": 2.2, "marker": "o" if len(after) < 9 else "", "markersize": 4}
     return axes.plot(after, np.where(flagged, np.nan, mean), label=str(forecast["plan"].item()), **look)[0]
 
 

@@ -100,7 +100,7 @@ def _checks(
             for name, rows in outcomes
         ],
         "course": [accuracy.course(replay.loc[rows], name, time) for name, rows in outcomes],
-        "overlap": [*treated, *overlap.training_weights(backtest.model), overlap.flags(replay)],
+        "overlap": [*treated, overlap.training_weights(backtest.model), overlap.flags(replay)],
         "balance": balance,
         "selection": [accuracy.selection(blind.loc[rows], name) for name, rows in outcomes],
         "sensitivity": effects.sensitivity(backtest, contrasts),

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from cdeite.plotting.style import FAINT, colour
 from cdeite.reporting.backtest import Backtest
@@ -21,6 +21,7 @@ from cdeite.reporting.page import Block, legend, number, panels
 from cdeite.support import Summary, habits
 from cdeite.support.exposure import DOSE, Drugs
 from cdeite.support.limits import HANDFUL
+from irregular_data.errors import DataError
 from irregular_data.scaling import Scaling
 
 FLOOR = 0.01  # The least chance that a weight may rest on.
@@ -44,7 +45,9 @@ class Start(NamedTuple):
 
     def chance(self, features: Float[np.ndarray, "decisions features"]) -> Float[np.ndarray, " decisions"]:
         """Of getting the drug, from models that never saw that person."""
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, solver="newton-cholesky"))
+        # A feature that hardly varies in one fold would otherwise be enormous in the next.
+        bounded = FunctionTransformer(lambda scaled: scaled.clip(-3, 3))
+        probe = make_pipeline(StandardScaler(), bounded, LogisticRegression(C=0.1, solver="newton-cholesky"))
         folds = StratifiedGroupKFold(HANDFUL)
         return cross_val_predict(probe, features, self.given, groups=self.persons, cv=folds, method="predict_proba")[
             :, 1
@@ -92,7 +95,7 @@ def _overlap(start: Start, chance: Float[np.ndarray, " decisions"]) -> Block:
     raw, clipped = share / np.maximum(own, 1e-12), share / np.maximum(own, FLOOR)
     figure, (left, right) = panels(("Chance of getting it, given the history", "Decisions"), ("Weight", "Decisions"))
     for side, (label, tint) in zip((~given, given), GROUPS, strict=True):
-        left.hist(chance[side], np.linspace(0, 1, 21), color=tint, alpha=0.6, label=label)
+        left.hist(chance[side], 20, range=(0, 1), color=tint, alpha=0.6, label=label)
     legend(left)
     right.hist(clipped, 30, color=FAINT, log=True)
     right.yaxis.set_major_formatter("{x:g}")
@@ -112,22 +115,24 @@ def _balance(start: Start, chance: Float[np.ndarray, " decisions"]) -> Block:
     # Two blank units let a state of a single unit be drawn too.
     view = PCA(2, svd_solver="full").fit_transform(np.pad(start.states, ((0, 0), (0, 2))))
     for side, (label, tint) in zip((~start.given, start.given), GROUPS, strict=True):
-        axes.scatter(*view[side].T, s=10, color=tint, alpha=0.6, linewidths=0, label=label)
+        axes.scatter(view[side, 0], view[side, 1], s=10, color=tint, alpha=0.6, linewidths=0, label=label)
     legend(axes)
     state, history = (roc_auc_score(start.given, guess) for guess in (start.chance(start.states), chance))
     text = f"The probe's AUC is {state:.2f} from the model's state, and {history:.2f} from the history itself."
     return Block(text, figure, title=start.drug)
 
 
-def training_weights(model: Any) -> list[Block]:
-    """A table with a row per subject is summarised, so that it shows no ids."""
-    table = getattr(model, "weights_", None)
-    if not isinstance(table, pd.DataFrame) or table.empty:
-        return [Block("This model has no table of training weights.", title="The model's own weights")]
-    table = table.reset_index(drop=not any(table.index.names))
-    if "subject" in table:
-        table = table.drop(columns="subject").select_dtypes("number").describe().T.reset_index(names="column")
-    return [Block("The weights that it was trained with.", table=table, title="The model's own weights")]
+def training_weights(model: Any) -> Block:
+    """Summarised, since the table's rows name training subjects and dates."""
+    title = "The model's own weights"
+    try:
+        table = model.weights_
+    except (AttributeError, DataError):
+        return Block("This model uses no weights, or was loaded from a file, which does not keep them.", title=title)
+    weights = table.drop(columns=["subject", "at", "after"], errors="ignore").select_dtypes("number")
+    summary = weights.describe(percentiles=[0.5, 0.99]).T.reset_index(names="weight")
+    notes = "".join(f" {name.replace('_', ' ').capitalize()}: {number(value)}." for name, value in table.attrs.items())
+    return Block(f"The weights that it was trained with.{notes}", table=summary, title=title)
 
 
 def flags(replay: pd.DataFrame) -> Block:

@@ -101,9 +101,9 @@ class Support:
         instants = doses.strains(self.limits, drugs, exposure, age)
         instants |= protocols.strains(self.limits, drugs, exposure, age)
         table = np.reshape(list(instants.values()), (len(instants), len(age))).T
-        worst = np.zeros((len(lanes), len(after) + 1, len(instants)))
-        np.maximum.at(worst, (owner, after.searchsorted(rows.time, "right")), table[len(asked) :])
-        worst = np.maximum.accumulate(worst[:, :-1], 1).reshape(*shape, len(instants))
+        steps = np.zeros((len(lanes), len(after) + 1, len(instants)))
+        np.maximum.at(steps, (owner, after.searchsorted(rows.time, "right")), table[len(asked) :])
+        worst = np.maximum.accumulate(steps[:, :-1], 1).reshape(*shape, len(instants))
         worst = np.maximum(worst, table[: len(asked)].reshape(worst.shape))
 
         # Use never falls, so its value at an edge that a query cuts short is the smaller of the two.

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from cdeite.support.exposure import DOSE, PEAK, TOTALS, Drugs, Exposure
-from cdeite.support.limits import MARGIN, TINY, Arrays, Strains, above, blur, highest
+from cdeite.support.exposure import DOSE, TOTALS, USED, Drugs, Exposure
+from cdeite.support.limits import MARGIN, TINY, TRACE, Arrays, Strains, above, blur, highest
 from irregular_data.cohort import Cohort
 
-LEVELS = 2 ** np.arange(-3.3, 7, 0.5)  # Of a fading total. Less than the first does not make a combination.
+LEVELS = TRACE * 2 ** np.arange(0, 10.5, 0.5)  # Of a fading total.
 TOGETHER = slice(TOTALS, TOTALS + 2)  # Doses that only the longest memory joins are a sequence.
 GRACE = 1 / 8  # Of the horizon: how much sooner or later than anyone's a first dose may come.
 
@@ -42,7 +42,7 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
 def strains(limits: Arrays, drugs: Drugs, exposure: Exposure, elapsed: Float[np.ndarray, " queries"]) -> Strains:
     """The strain at single instants, `elapsed` horizons into a record."""
     dose, rare = exposure[..., DOSE], limits["most"][:, DOSE] == 0
-    given, untreated = dose > 0, exposure[..., PEAK] == 0
+    given, untreated = dose > 0, dose + exposure[..., USED] == 0
     elapsed = elapsed[:, None]
     least, earliest = np.where(rare, 0, limits["least"]), np.where(rare, 0, limits["earliest"])
     by_drug = {
@@ -72,6 +72,6 @@ def _combinations(
     one, other = drugs.pairs
     level: Int[np.ndarray, "queries drugs 2"] = LEVELS.searchsorted(totals)
     limit = frontier[np.arange(len(one))[:, None], np.arange(2), level[:, one]]
-    strain = ((level[:, one] > 0) * above(totals[:, other], np.maximum(MARGIN * limit, LEVELS[0]))).max(2)
+    strain = ((level[:, one] > 0) * above(totals[:, other], np.maximum(MARGIN * limit, TRACE))).max(2)
     reason = "almost nobody in training got this much of {} and {} together"
     return {reason.format(drugs.names[a], drugs.names[b]): strain[:, pair] for pair, (a, b) in enumerate(drugs.pairs.T)}

@@ -13,9 +13,9 @@ from irregular_data.cohort import Cohort
 from irregular_data.decision import Treatments
 from irregular_data.scaling import Scaling
 
-# An exposure's last axis: the rate or the last bolus; the largest so far; the number of boluses or the time spent on a
-# rate; then a fading total for each of MEMORIES. Doses are in typical doses, and times in horizons.
-DOSE, PEAK, USED, TOTALS = 0, 1, 2, 3
+# An exposure's last axis: the rate or the last bolus; the number of boluses or the time spent on a rate; then a
+# fading total for each of MEMORIES. Doses are in typical doses, and times in horizons.
+DOSE, USED, TOTALS = 0, 1, 2
 MEMORIES = np.array([1 / 16, 1 / 2, 4])
 
 Exposure = Float[np.ndarray, "queries drugs measures"]
@@ -73,7 +73,7 @@ class Drugs:
         spread = np.array([self.scaling.scales[index].spread for index in self.variables], float)
         start = np.zeros((0, len(spread), TOTALS + len(MEMORIES))) if start is None else start
         drugs = (first, self._table[1], self.holds, spread)
-        return _expose(*columns(rows), *drugs, float(horizon), *map(_plain, (owner, time, start)), inclusive)
+        return _expose(columns(rows), drugs, float(horizon), _plain(owner), _plain(time), _plain(start), inclusive)
 
     def trace(
         self, cohort: Cohort, horizon: float, ends: Float[np.ndarray, " subjects"]
@@ -91,7 +91,7 @@ def columns(rows: Cohort | Treatments) -> tuple[np.ndarray, ...]:
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
-    return np.require(array, requirements="CW")
+    return np.require(array, requirements=["C", "W"])
 
 
 @numba.njit(cache=True)
@@ -116,20 +116,16 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def _expose(
-    offsets: np.ndarray,
-    time: np.ndarray,
-    variable: np.ndarray,
-    value: np.ndarray,
-    first: np.ndarray,
-    category: np.ndarray,
-    holds: np.ndarray,
-    spread: np.ndarray,
+    rows: tuple[np.ndarray, ...],
+    drugs: tuple[np.ndarray, ...],
     horizon: float,
     owner: np.ndarray,
     when: np.ndarray,
     start: np.ndarray,
     inclusive: bool,
 ) -> np.ndarray:
+    offsets, time, variable, value = rows
+    first, category, holds, spread = drugs
     result = np.empty((len(owner), start.shape[1], start.shape[2]))
     state, blank = np.zeros(start.shape[1:]), np.zeros(start.shape[1:])
     row, now = 0, 0.0
@@ -144,7 +140,7 @@ def _expose(
                 now = time[row]
             for drug in range(first[variable[row]], first[variable[row] + 1]):
                 dose = value[row] / spread[drug] if category[drug] < 0 else 1.0 * (value[row] == category[drug])
-                state[drug, DOSE], state[drug, PEAK] = dose, max(dose, state[drug, PEAK])
+                state[drug, DOSE] = dose
                 if not holds[drug] and dose > 0:
                     state[drug, USED] += 1
                     for memory in range(len(MEMORIES)):

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit
 
-from cdeite.support.exposure import DOSE, PEAK, TOTALS, USED, Drugs
+from cdeite.support.exposure import DOSE, TOTALS, USED, Drugs
 from cdeite.support.limits import HANDFUL, TINY, Arrays, Strains
 from cdeite.support.summary import Summary
 from irregular_data.cohort import Cohort
@@ -94,7 +94,7 @@ def _moments(
 
 def _treated(summary: Summary, drugs: Drugs) -> Bool[np.ndarray, "queries drugs"]:
     """Starting a drug and keeping it up are different decisions, so each has its own models."""
-    return np.where(drugs.holds, summary.exposure[..., DOSE], summary.exposure[..., PEAK]) > 0
+    return np.where(drugs.holds, summary.exposure[..., DOSE], summary.exposure[..., USED]) > 0
 
 
 def features(summary: Summary, variables: Int[np.ndarray, " watched"]) -> Float[np.ndarray, "queries features"]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from jaxtyping import Float, Int
 
-from cdeite.support.exposure import DOSE, PEAK, Drugs
-from cdeite.support.limits import HANDFUL, TINY, Arrays, Strains, above, blur, highest
+from cdeite.support.exposure import TOTALS, Drugs
+from cdeite.support.limits import HANDFUL, TINY, TRACE, Arrays, Strains, above, blur, highest
 from cdeite.support.summary import Summary
 from irregular_data.cohort import Cohort
 
 LEEWAY = 1.5  # Standard deviations past the training range.
-FAR = 2.0  # Times the longest record, the longest silence or the largest dose.
+FAR = 2.0  # Times the longest record, the longest silence or the largest total of a drug.
 
 
 def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
@@ -69,10 +69,9 @@ def strains(limits: Arrays, drugs: Drugs, summary: Summary) -> Strains:
             strain = (part.any(1) | summary.unseen[:, index]) / TINY
         result[f"{feature.name} is unlike that of the training subjects"] = strain
 
-    most = limits["most"][:, DOSE]
-    earlier = above(summary.exposure[..., PEAK], FAR * most)
+    earlier = above(summary.exposure[..., TOTALS:], FAR * limits["most"][:, TOTALS:] + TRACE).max(2)
     for drug, name in enumerate(drugs.names):
-        result[f"an earlier dose of {name} is unlike those in training"] = earlier[:, drug]
+        result[f"the recent doses of {name} are unlike those in training"] = earlier[:, drug]
     length, silence = above(np.stack([summary.elapsed, summary.silence]), FAR * limits["longest"][:, None]) ** 2
     result["the record is far longer than those in training"] = length
     result["the last measurement is far older than any in training"] = silence

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 HANDFUL = 5  # What fewer subjects have done is not evidence.
 MARGIN = 1.1  # How far past a limit still counts as at it.
+TRACE = 0.101  # A fading total below this is nothing. It is no round number, so that round doses never tie with it.
 TINY = 1e-12
 
 Arrays = dict[str, np.ndarray]

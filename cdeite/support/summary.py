@@ -40,7 +40,7 @@ class Summary(NamedTuple):
     ) -> Summary:
         """Records as they stood at these times. `inclusive` counts the treatments at those very times."""
         scaling = drugs.scaling
-        rows = _last_rows(*columns(cohort)[:3], len(scaling.variables), owner, np.array(time, float))
+        rows = _last_rows(columns(cohort), len(scaling.variables), owner, np.array(time, float))
         latest, when = np.full((2, *rows.shape), np.nan)
         latest[rows >= 0], when[rows >= 0] = cohort.value[rows[rows >= 0]], cohort.time[rows[rows >= 0]]
         for index, scale in enumerate(scaling.scales):
@@ -61,10 +61,9 @@ class Summary(NamedTuple):
 
 
 @numba.njit(cache=True, nogil=True)
-def _last_rows(
-    offsets: np.ndarray, time: np.ndarray, variable: np.ndarray, variables: int, owner: np.ndarray, when: np.ndarray
-) -> np.ndarray:
+def _last_rows(rows: tuple[np.ndarray, ...], variables: int, owner: np.ndarray, when: np.ndarray) -> np.ndarray:
     """Each variable's last row at or before each query, or -1."""
+    offsets, time, variable, _ = rows
     result = np.empty((len(owner), variables), np.int64)
     row = 0
     for query in range(len(owner)):

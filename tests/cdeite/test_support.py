@@ -172,7 +172,7 @@ def test_a_rare_choice_is_flagged_by_name():
     ("rows", "at", "reason"),
     [
         ([(1, "map", 801)], 1, "the latest map is unlike"),
-        ([(0, "fluid", 50000)], 1, "an earlier dose of fluid"),
+        ([(0, "fluid", 50000)], 1, "the recent doses of fluid"),
         ([(200, "map", 70)], 200, "far longer"),
         ([], 24, "far older"),
     ],
