@@ -24,15 +24,15 @@ class Encoder:
             self.hidden, self.width, layout.channels, **sizes, activation="silu", relax=RATES, diffusion=diffusion
         )
         with torch.no_grad():
-            field.blocks *= 0.3
-            field.block_bias *= 0.3
+            field.blocks.mul_(0.3)
+            field.block_bias.mul_(0.3)
         return field
 
     def jump(self, layout: Layout) -> SurpriseJump:
         jump = SurpriseJump(self.hidden, self.width, layout.readings, static=layout.static, activation="silu")
         with torch.no_grad():
             for weights in (jump.blocks, jump.block_bias):
-                weights *= 0.3
+                weights.mul_(0.3)
                 weights[1::2] *= 0.05  # The fact of a reading pushes one way every time, and would pile up.
         return jump
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from irregular_data.cohort import Cohort, offsets_of, spans
 from irregular_data.decision import Treatments
@@ -95,11 +95,15 @@ class Layout:
         return Events(offsets_of(copies)[rows.offsets], time.repeat(copies), kind[slot], column[slot], value)
 
     def control(
-        self, events: Events, end: Float[np.ndarray, " batch"], static: Float[np.ndarray, "batch static"]
+        self,
+        events: Events,
+        end: Float[np.ndarray, " batch"],
+        static: Float[np.ndarray, "batch static"],
+        start: Float[np.ndarray, " batch"] | float = 0.0,
     ) -> Control:
-        """Step each subject from time 0 to its end."""
-        sizes = {"channels": self.channels, "inputs": self.inputs, "variables": self.readings}
-        control = step_through(events, np.zeros(len(end)), end, step=STEP, growth=GROWTH, **sizes)
+        """Step each subject from its start to its end."""
+        sizes: dict[str, Any] = {"channels": self.channels, "inputs": self.inputs, "variables": self.readings}
+        control = step_through(events, np.full(len(end), start), end, step=STEP, growth=GROWTH, **sizes)
         return replace(control, static=torch.tensor(static, dtype=torch.float32))
 
     def record(self, cohort: Cohort, end: Float[np.ndarray, " subjects"]) -> Control:

@@ -12,7 +12,7 @@ from irregular_data.decision import Decision
 from irregular_data.errors import DataError, require_known
 from irregular_data.layout import starts, until
 from solvers.control import Control
-from solvers.schedule import Events, Kind, step_through
+from solvers.schedule import DTYPES, Events, Kind, step_through
 
 PIECES = {"rectilinear": 0, "linear": 1, "hermite": 8}  # Straight pieces between two measurements.
 NUMBER, CATEGORY, BOLUS, RATE, CHOICE = range(5)
@@ -39,13 +39,12 @@ def _control(cohort: Cohort, end: Float[np.ndarray, " subjects"], pieces: int) -
     widths = np.where(forms == NUMBER, 2, [len(variable.categories) or 1 for variable in cohort.variables])
     first = np.append(1, 1 + widths.cumsum())
     most = 2 * len(cohort.time)
-    room = (np.zeros_like(cohort.offsets), np.empty(most), np.empty(most, np.int8), np.empty(most, np.int32), np.empty(most))
-    events = Events(*room)
+    events = Events(np.zeros_like(cohort.offsets), *(np.empty(most, dtype) for dtype in DTYPES[1:]))
     _write(cohort.offsets, cohort.time, cohort.variable, cohort.value, forms, first, not pieces, events)
     if pieces:
         lane = np.repeat(np.arange(len(cohort)), np.diff(events.offsets))
         parts = [(lane, *(part[: len(lane)] for part in events[1:]))]
-        parts += [_slopes(cohort, index, first[index], pieces) for index in np.flatnonzero(forms == NUMBER)]
+        parts += [_slopes(cohort, index, first[index], pieces) for index, form in enumerate(forms) if form == NUMBER]
         events = Events.sorted(len(cohort), *map(np.concatenate, zip(*parts, strict=True)))
     start = np.fmin(starts(cohort), end)
     control = step_through(events, start, end, step=(end - start).max(initial=0) or 1.0, channels=first[-1])

@@ -16,6 +16,7 @@ from irregular_data.errors import DataError, require_known
 from irregular_data.variables import Variable
 
 SAMPLE_EVENTS = 2_000_000  # Scales need no more than this, however large the cohort.
+HEADROOM = 20  # How far above the cohort's high values a forecast in logs may go.
 MAX_CATEGORIES = 50
 LEAST_SHARING = 3  # A category that fewer subjects share could be someone's name, and is not kept.
 
@@ -28,6 +29,7 @@ class Scale:
     spread: float = 1.0
     shift: float | None = None
     floor: float = 0.0  # What a value of zero or less is raised to before its log.
+    ceiling: float = 0.0  # The most that undoing a log can give, since the exponential magnifies any error.
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         if self.shift is not None:
@@ -36,7 +38,9 @@ class Scale:
 
     def invert(self, scaled: np.ndarray) -> np.ndarray:
         values = scaled * self.spread + self.centre
-        return values if self.shift is None else np.maximum(np.exp(values) - self.shift, 0.0)
+        if self.shift is None:
+            return values
+        return np.maximum(np.exp(np.minimum(values, np.log(self.ceiling + self.shift))) - self.shift, 0.0)
 
     @classmethod
     def of_measurements(cls, values: np.ndarray, owner: Int[np.ndarray, " values"], kind: str = "auto") -> Scale:
@@ -48,9 +52,10 @@ class Scale:
             offset, floor = (smallest if (values <= 0).mean() > 0.002 else 0.0), smallest / 10
             if kind == "positive" or _logs_fit_better(np.maximum(values + offset, floor), owner):
                 shift = offset
+        ceiling = 0.0 if shift is None else HEADROOM * float(np.quantile(positive, 0.999))
         values = cls(shift=shift, floor=floor).apply(values)
         core = np.clip(values, *np.quantile(values, [0.01, 0.99]))
-        return cls(float(core.mean()), float(core.std() or values.std() or 1.0), shift, floor)
+        return cls(float(core.mean()), float(core.std() or values.std() or 1.0), shift, floor, ceiling)
 
     @classmethod
     def of_doses(cls, values: np.ndarray) -> Scale:
@@ -62,21 +67,17 @@ class Scale:
 
 
 def _logs_fit_better(values: np.ndarray, owner: Int[np.ndarray, " values"]) -> bool:
-    """Box and Cox's comparison, on each value given the subject's previous one where there are enough."""
-    values = np.clip(values, *np.quantile(values, [0.01, 0.99]))
+    """Whether changes between a subject's values grow with their level, or failing that, whether values are skewed."""
     follows = np.flatnonzero(np.diff(owner) == 0)
-    if len(values) < 20 or values.min() == values.max():
-        return False
-
-    def noise(series: np.ndarray) -> float:
-        if len(follows) < 20:
-            return float(series.std())
-        design = np.column_stack([np.ones(len(follows)), series[follows]])
-        residuals = series[follows + 1] - design @ np.linalg.lstsq(design, series[follows + 1])[0]
-        return float(np.clip(residuals, *np.quantile(residuals, [0.005, 0.995])).std())
-
-    # Near a tie the plain scale wins: effects then add up in the user's own units.
-    return bool(noise(np.log(values)) * np.exp(np.log(values).mean()) < 0.95 * noise(values))
+    if len(follows) < 60:
+        low, middle, high = np.quantile(values, [0.05, 0.5, 0.95])
+        return bool(high - middle > 2 * (middle - low) > 0)
+    levels, changes = values[follows] + values[follows + 1], abs(values[follows + 1] - values[follows])
+    lower, _, upper = np.array_split(levels.argsort(kind="stable"), 3)
+    small, large = (np.minimum(changes[third], np.quantile(changes[third], 0.9)).mean() for third in (lower, upper))
+    # Changes go as the level to the power 0 on a plain scale, and 1 on a log scale. Doubt favours the plain one.
+    halfway = np.sqrt(np.median(levels[upper]) / np.median(levels[lower]))
+    return bool(large > small * halfway * (1 + 1 / np.sqrt(len(lower))))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, UInt64
+from jaxtyping import Float, Int
 from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
@@ -55,7 +55,12 @@ def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Fl
     if like.is_cuda and like.dtype == torch.float32 and has_triton():
         return import_module("solvers.fused.gpu.noise").increments(keys, control, hidden)
     out = torch.empty(control.steps, hidden, dtype=like.dtype)
-    arrays = [part.cpu().numpy() for part in (keys, control.offsets, control.start, control.clock)]
+    arrays = (
+        keys.cpu().numpy(),
+        control.offsets.cpu().numpy(),
+        control.start.cpu().numpy(),
+        control.clock.cpu().numpy(),
+    )
     table, threads = pool(torch.device("cpu")).numpy(), thread_count(control.steps, least=500)
     in_parallel(lambda first: _fill(first, threads, *arrays, float(control.step), table, out.numpy()), range(threads))
     return out.to(like.device)
@@ -74,7 +79,8 @@ def pool(device: torch.device) -> Float[Tensor, " 2*pool"]:
 
 
 @njit(cache=True, nogil=True)
-def _mix(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
+def _mix(x: Any) -> Any:
+    """Hash a uint64, or an array of them."""
     x = x + np.uint64(GOLDEN)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(FIRST)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(SECOND)

@@ -43,6 +43,11 @@ class Sparse:
     def __len__(self) -> int:
         return len(self.channel)
 
+    @property
+    def arrays(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Views for compiled code."""
+        return self.offsets.numpy(), self.channel.numpy(), self.value.detach().numpy()
+
     @cached_property
     def step(self) -> Int[Tensor, " entries"]:
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self))

@@ -1,6 +1,7 @@
 """A control from lists of doses and infusions, for ODEs and SDEs written by hand."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +67,7 @@ def _rows(
     if table.ndim != 2 or table.shape[1] != width:
         raise ValueError(f"{name} must be rows of {width} numbers; got shape {table.shape}.")
 
-    def refuse(bad: np.ndarray, advice: str) -> None:
+    def refuse(bad: Any, advice: str) -> None:
         if bad.any():
             raise ValueError(f"{name}[{bad.argmax()}] is {table[bad.argmax()].tolist()}. {advice}")
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from solvers.control import TIME, Control, Sparse
 
 MAX_STEPS = 2_000_000_000  # Entries are indexed in 32 bits on the GPU.
+DTYPES = (np.int64, np.float64, np.int8, np.int32, np.float64)  # Of the parts of `Events`.
 SLACK = 1 + 1e-6  # A gap that overshoots a whole number of steps by round-off gets no extra step.
 
 
@@ -63,8 +64,7 @@ def step_through(
         raise ValueError(f"step must be positive and growth at least 0; got step={step}, growth={growth}.")
     if not growth and (needed := (end - start).sum() / step) > MAX_STEPS:
         raise ValueError(f"step={step} needs {needed:.3g} steps, over {MAX_STEPS:,}. Raise step, or set growth.")
-    kinds = (np.int64, np.float64, np.int8, np.int32, np.float64)
-    events = Events(*(np.ascontiguousarray(part, kind) for part, kind in zip(events, kinds, strict=True)))
+    events = Events(*(np.ascontiguousarray(part, dtype) for part, dtype in zip(events, DTYPES, strict=True)))
     start, end = np.array(start, np.float64), np.array(end, np.float64)
 
     def allocate(steps: int, moves: int, readings: int) -> Control:
@@ -87,10 +87,7 @@ def step_through(
         )
 
     def walk(control: Control) -> tuple[int, int, int]:
-        moves, readings = (
-            (part.offsets.numpy(), part.channel.numpy(), part.value.numpy())
-            for part in (control.moves, control.readings)
-        )
+        moves, readings = control.moves.arrays, control.readings.arrays
         arrays = (control.offsets.numpy(), control.clock.numpy(), control.inputs.numpy())
         return _walk(events, start, end, float(step), float(growth), channels, *arrays, moves, readings)
 

@@ -122,8 +122,7 @@ class Answer:
 
     def _in_units(self, scaled: Table) -> Table:
         scales = self.scaling.scales[: scaled.shape[-1]]
-        with np.errstate(over="ignore"):
-            return np.stack([scale.invert(scaled[..., index]) for index, scale in enumerate(scales)], -1)
+        return np.stack([scale.invert(scaled[..., index]) for index, scale in enumerate(scales)], -1)
 
     def _around(self, mean: Table, reach: Table) -> tuple[Table, Table]:
         in_logs = [scale.shift is not None for scale in self.scaling.scales[: mean.shape[-1]]]

@@ -28,7 +28,7 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     def advance(self, states: Sequence[State] | None, control: Control) -> list[State]:
         """Each member's state at the end of the control, from these states or from the start of a record."""
-        return [member.advance(states and states[index], control) for index, member in enumerate(self.members)]
+        return [member.advance(states[index] if states else None, control) for index, member in enumerate(self.members)]
 
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.

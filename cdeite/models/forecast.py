@@ -91,7 +91,8 @@ def expectation(layout: Layout, centre: Draws, variance: Draws) -> Draws:
     """The mean in the user's units of a Gaussian in standard units."""
     means = np.empty(centre.shape)
     for index, scale in enumerate(layout.scaling.scales[: layout.outcomes]):
-        skew = 0 if scale.shift is None else scale.spread * variance[..., index] / 2
+        # Past a variance of 1 in logs, the mean would rest on a tail that no data have checked.
+        skew = 0 if scale.shift is None else np.minimum(scale.spread * variance[..., index], 1 / scale.spread) / 2
         means[..., index] = scale.invert(centre[..., index] + skew)
     return means
 

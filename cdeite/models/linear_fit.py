@@ -48,7 +48,8 @@ class LinearFit:
 
     def descend(self, subjects: Int[np.ndarray, " subjects"], steps: int, begin: float = 0.0) -> Iterator[float]:
         """Take this many steps, from `begin` of the way through the schedule to its end. Yields the share done."""
-        momentum, batches = torch.zeros_like(self.position), []
+        momentum = torch.zeros_like(self.position)
+        batches: list[np.ndarray] = []
         for step in range(steps):
             progress = begin + (1 - begin) * step / steps
             if not batches:

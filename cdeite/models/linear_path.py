@@ -125,7 +125,9 @@ class LinearPath(nn.Module):
         gap = time - torch.where(torch.arange(len(used)) == offsets[lane], control.start[lane], time.roll(1))
         offset, loading, noise = parameters.observe(levels.take(len(control) + step), lane, variables[used])
         keep = torch.exp(-parameters.rate.index_select(0, lane) * gap.float()[:, None])
-        filtered = kalman(offsets, *state[2:], stationary, keep, loading, control.readings.value[used] - offset, noise)
+        filtered = kalman(
+            offsets, state[2], state[3], stationary, keep, loading, control.readings.value[used] - offset, noise
+        )
 
         ends = control.knot(torch.arange(len(control)), control.lengths)
         last_read = control.start.scatter_reduce(0, lane, time, "amax")

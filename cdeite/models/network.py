@@ -20,7 +20,7 @@ from solvers.fields import MLPField
 from solvers.solve import Solution, solve
 
 DRAWS = 8  # Futures that one network simulates for each subject and plan.
-PRIOR_RATE, PRIOR_NOISE = 0.1, 0.1  # An SDE decoder's prior pulls at this rate, and its noise starts at this size.
+PRIOR_RATE, PRIOR_NOISE = 0.1, 0.1  # Of an SDE decoder's prior, in the model's time. The posterior has the same noise.
 
 
 class Decoder(nn.Module):
@@ -30,9 +30,6 @@ class Decoder(nn.Module):
         super().__init__()
         self.field = encoder.field(layout, diffusion)
         self.weights: pd.DataFrame | None = None  # Those it was trained with. They name subjects, and are not saved.
-        if diffusion:
-            with torch.no_grad():  # The divergence from the prior is infinite where the noise is zero.
-                self.field.blocks[-1], self.field.block_bias[-1] = 0, PRIOR_NOISE
         self.direct = nn.Linear(encoder.hidden + layout.static, 2 * layout.outcomes)
         self.learned = nn.Sequential(
             nn.Linear(encoder.hidden + layout.static, encoder.width),
@@ -42,6 +39,11 @@ class Decoder(nn.Module):
         with torch.no_grad():  # A noise scale that starts at random would give a skewed outcome a wild mean.
             for layer in (self.direct, self.learned[-1]):
                 layer.get_parameter("weight")[1::2] = 0
+
+    @torch.no_grad()
+    def fix_noise(self) -> None:
+        """Undo what training did to the diffusion. A learned one would cross zero, where the divergence is infinite."""
+        self.field.blocks[-1], self.field.block_bias[-1] = 0, np.arctanh(PRIOR_NOISE)
 
     def prior(self, z: Float[Tensor, "batch hidden"]) -> Float[Tensor, "batch hidden"]:
         return -PRIOR_RATE * z

@@ -40,7 +40,8 @@ def train(
     others = [parameter for parameter in trained.values() if parameter.ndim <= 1]
     groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    best, best_losses, misses, batches = None, None, 0, []
+    best, best_losses, misses = None, None, 0
+    batches: list[Positions] = []
     for update in range(1, updates + 1):
         progress = update / updates
         batches = batches or np.array_split(random.permutation(data.train), per_epoch)
@@ -92,7 +93,8 @@ def run_jobs(jobs: Sequence[Job], label: str, device: torch.device) -> None:
     def work(index: int) -> None:
         try:
             with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
-                for done[index] in jobs[index]:
+                for share in jobs[index]:
+                    done[index] = share
                     if stop.is_set():
                         return
                     bar.update(task, completed=sum(done))

@@ -48,7 +48,7 @@ def run(scheme: Scheme, problem: Problem, z0: Tensor, kernel: ModuleType | None 
     hidden = kernel.rounding(field.hidden)
     call = Call(
         flow=flow_weights(field, control.static, kernel.rounding),
-        jump=jump and jump_weights(jump, control.static, kernel.rounding),
+        jump=jump_weights(jump, control.static, kernel.rounding) if jump else None,
         control=control,
         noise=z0.new_empty(0, hidden) if problem.noise is None else widen(problem.noise, hidden),
         scheme=scheme,

@@ -92,7 +92,7 @@ def _parts(
         _array(call.flow.extra),
         _array(call.noise),
         _array(control.inputs),
-        *map(_array, (control.moves.offsets, control.moves.channel, control.moves.value)),
+        *control.moves.arrays,
         np.array(call.scheme, like.dtype),
         control.channels,
         call.smooth_flow,
@@ -101,8 +101,7 @@ def _parts(
     if call.jump is None:
         return share, flow_part, None
     filing, work = _scratch(call.jump, tile, 1)
-    arrays = map(_array, (control.readings.offsets, control.readings.channel, control.readings.value))
-    readings = Readings(*arrays, np.empty_like(filing.row), call.simulate, call.smooth_jump)
+    readings = Readings(*control.readings.arrays, np.empty_like(filing.row), call.simulate, call.smooth_jump)
     jump = sweeps.JumpPart(_network(call.jump), _array(call.jump.extra), readings, filing, work, _array(expected))
     return share, flow_part, jump
 

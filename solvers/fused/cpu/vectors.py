@@ -10,14 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import extending, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 # Two registers wide, so that four rows of accumulators fill the FMA pipes and do not spill.
 LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 
 Vector = Any  # Only compiled code holds one.
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic  # Callers leave out the first argument.
 # Without Numba's runtime there is no reference counting, so kernels allocate nothing.
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "nogil": True}
 kernel: Callable[[Callable[..., Any]], Any] = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)

@@ -1,6 +1,5 @@
 """The Brownian motion of `solvers.brownian`, number for number, in Triton."""
 
-import torch
 import triton
 import triton.language as tl
 from jaxtyping import Float, Int
