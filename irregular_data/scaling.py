@@ -67,7 +67,7 @@ class Scale:
 
 
 def _logs_fit_better(values: np.ndarray, owner: Int[np.ndarray, " values"]) -> bool:
-    """Whether changes between a subject's values grow with their level, or failing that, whether values are skewed."""
+    """A quick test: whether changes grow with the level or, with too few of those, whether values are skewed."""
     follows = np.flatnonzero(np.diff(owner) == 0)
     if len(follows) < 60:
         low, middle, high = np.quantile(values, [0.05, 0.5, 0.95])
@@ -114,7 +114,8 @@ class Scaling:
     time_scale: float  # The model's unit of time, in `time_unit`: the usual gap between outcomes.
 
     @classmethod
-    def of(cls, cohort: Cohort) -> Scaling:
+    def of(cls, cohort: Cohort, undeclared: str = "auto") -> Scaling:
+        """`undeclared` is the kind of each outcome whose kind is "auto"."""
         sample = cohort.take(np.arange(0, len(cohort), 1 + len(cohort.time) // SAMPLE_EVENTS))
         owner, scales, gaps = sample.owner, [], []
         for index, variable in enumerate(cohort.variables):
@@ -125,7 +126,8 @@ class Scaling:
             elif variable.role == "treatment":
                 scales.append(Scale.of_doses(sample.value[rows]))
             else:
-                scales.append(Scale.of_measurements(sample.value[rows], owner[rows], variable.kind))
+                kind = undeclared if (variable.role, variable.kind) == ("outcome", "auto") else variable.kind
+                scales.append(Scale.of_measurements(sample.value[rows], owner[rows], kind))
             if variable.role == "outcome":
                 gaps.append(np.diff(sample.time[rows])[np.diff(owner[rows]) == 0])
         gaps.append(np.diff(sample.time)[np.diff(owner) == 0])
@@ -177,6 +179,8 @@ class Scaling:
             for code in np.unique(cohort.value[rows]).astype(int) if ours.categories else ():
                 require_known(f"category of {ours.name}", theirs.categories[code], ours.categories)
                 value[rows & (cohort.value == code)] = ours.categories.index(theirs.categories[code])
+        if (np.diff([self.positions[one.name] for one in cohort.variables if one.name in self.positions]) > 0).all():
+            return replace(cohort, variables=self.variables, variable=variable, value=value)
         # Measurements made together must stay in the order of the variables, as must treatments.
         changes = (np.diff(cohort.owner) != 0) | (np.diff(cohort.time) != 0) | np.diff(cohort.is_treatment)
         order = np.lexsort((variable, np.append(0, changes.cumsum())[: len(variable)]))

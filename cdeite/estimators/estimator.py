@@ -5,24 +5,28 @@ from __future__ import annotations
 import copy
 import datetime
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from dataclasses import replace
+from numbers import Integral
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 
 from cdeite.encoders import CDE, Encoder
 from cdeite.estimators.calibration import Calibration
-from cdeite.estimators.fitted import Fitted, require_cohort
-from cdeite.estimators.fitting import fit_ensemble, refine
+from cdeite.estimators.fitted import Fitted, named, require_cohort
+from cdeite.estimators.fitting import fit_ensemble, linear_steps, refine
 from cdeite.estimators.results import require_level
+from cdeite.estimators.transform import choose_scaling
 from cdeite.heads import GComputation, Head
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.linear_fit import linear_path_for
 from cdeite.models.linear_path import LinearPath
 from cdeite.models.network import Decoder, Network
+from cdeite.streaming import Stream
 from cdeite.support import Support
 from cdeite.training.data import TrainingData, followed
 from cdeite.training.loop import run_jobs
@@ -104,6 +108,8 @@ class Estimator:
         heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(self.seed)
+            layout = replace(layout, scaling=choose_scaling(data, linear_steps(data) // 4 + 1))
+            data = replace(data, layout=layout)
             for head in heads:
                 head.prepare(data)
             wants_linear = self._gcomputation is not None and self._gcomputation.linear
@@ -170,6 +176,10 @@ class Estimator:
             (paths,) = network.advance(None, network.layout.record(decision.history, decision.at))
         return xr.DataArray(paths.mean(1).cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
 
+    def stream(self, cohort: Cohort, **options: Any) -> Stream:
+        """Follow these patients, and new ones, as their events arrive. `options` say how to read those events."""
+        return Stream(self.fitted, cohort, **options)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no patient's rows or ids."""
         from cdeite.estimators.storage import save
@@ -183,16 +193,16 @@ class Estimator:
         return self._fitted
 
     @property
+    def weights_(self) -> pd.DataFrame:
+        """Raw and clipped weights on a sample of training windows. `attrs` has the share clipped and the ESS."""
+        decoder = self.fitted.ensemble.networks[0].decoder
+        if decoder is None or decoder.weights is None:
+            raise DataError("This model has no weights. Fit it with a weighting head; a saved model keeps none.")
+        return decoder.weights
+
+    @property
     def _gcomputation(self) -> GComputation | None:
         return next((head for head in self.heads if isinstance(head, GComputation)), None)
-
-
-def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:
-    if plans is None or isinstance(plans, Plan):
-        return {"continue": Plan()} if plans is None else {"plan": plans}
-    if not isinstance(plans, Mapping) or not plans or not all(isinstance(name, str | Real) for name in plans):
-        raise DataError(f"plans must map names to plans, as in {{'none': Plan.stop()}}; got {plans!r:.200}.")
-    return plans
 
 
 def _available(name: str | torch.device) -> torch.device:

@@ -33,7 +33,7 @@ def fit_ensemble(ensemble: Ensemble, heads: Sequence[Head], data: TrainingData) 
         run_jobs(jobs, "Fitting", data.device)
         return None
     fit = LinearFit(ensemble.linear, data.select, data.mean_events, data.seed)
-    run_jobs([fit.descend(data.train, _linear_steps(data)), *jobs], "Fitting", data.device)
+    run_jobs([fit.descend(data.train, linear_steps(data)), *jobs], "Fitting", data.device)
     ensemble.linear_share.copy_(torch.tensor(_linear_shares(ensemble, ensemble.linear, data)))
     return fit
 
@@ -41,11 +41,11 @@ def fit_ensemble(ensemble: Ensemble, heads: Sequence[Head], data: TrainingData) 
 def refine(fit: LinearFit, data: TrainingData) -> Job:
     """Once the held-out subjects have served, the linear path learns from them too."""
     everyone = np.union1d(data.train, data.validation)
-    yield from fit.descend(everyone, _linear_steps(data) // 9 + 1, begin=0.8)
+    yield from fit.descend(everyone, linear_steps(data) // 9 + 1, begin=0.8)
     fit.doubt(everyone, data.persons[everyone])
 
 
-def _linear_steps(data: TrainingData) -> int:
+def linear_steps(data: TrainingData) -> int:
     return max(LINEAR_STEPS * min(data.epochs or EPOCHS, EPOCHS) // EPOCHS, 2)
 
 

@@ -18,13 +18,13 @@ LONGEST = 2000  # Steps of a record that the fit reads.
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
-def linear_path_for(layout: Layout, control: Control) -> LinearPath | None:
+def linear_path_for(layout: Layout, control: Control, covariates: int = MOST_VARIABLES) -> LinearPath | None:
     """A path on the outcomes and the most measured numeric covariates, or None if even the outcomes are too many."""
     counts = control.readings.channel.bincount(minlength=layout.readings)
     numeric = [slot.column for slot in layout.slots if slot.kind == Kind.READING and slot.level < 0]
-    covariates = sorted(numeric[layout.outcomes :], key=lambda column: -counts[column])
-    for count in range(min(len(covariates), max(MOST_VARIABLES - layout.outcomes, 0)), -1, -1):
-        path = LinearPath(layout, [*range(layout.outcomes), *sorted(covariates[:count])])
+    ranked = sorted(numeric[layout.outcomes :], key=lambda column: -counts[column])[:covariates]
+    for count in range(min(len(ranked), max(MOST_VARIABLES - layout.outcomes, 0)), -1, -1):
+        path = LinearPath(layout, [*range(layout.outcomes), *sorted(ranked[:count])])
         if path.points.shape[1] <= MOST_PARAMETERS:
             return path
     return None

@@ -35,7 +35,7 @@ def priors(layout: Layout, variables: int) -> dict[str, Prior]:
     sources, static, zeros = 1 + layout.count(Kind.DOSE, Kind.INPUT), layout.static, torch.zeros
     traits = min(sources, TRAITS)
     own = nn.functional.one_hot(STATES - 1 - torch.arange(sources) % traits, STATES)
-    speeds = torch.linspace(0, math.log(0.05), CHAINS).expand(sources, -1)
+    speeds = torch.linspace(math.log(3.3), math.log(0.05), CHAINS).expand(sources, -1)
     flat = zeros(sources, CHAINS)
     return {
         "rate": Prior(torch.cat([torch.linspace(math.log(0.003), 0, STATES - traits), zeros(traits) - 9]), 1.0),
