@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch.nn.functional import normalize
 
 from irregular_data.layout import Layout
 from solvers.fields import MLPField, SurpriseJump
@@ -30,10 +31,14 @@ class Encoder:
 
     def jump(self, layout: Layout) -> SurpriseJump:
         jump = SurpriseJump(self.hidden, self.width, layout.readings, static=layout.static, activation="silu")
+        # Start as exponential smoothing. Random gains would feed a surprise back with either sign, and explode.
         with torch.no_grad():
-            for weights in (jump.blocks, jump.block_bias):
-                weights.mul_(0.3)
-                weights[1::2] *= 0.05  # The fact of a reading pushes one way every time, and would pile up.
+            jump.blocks.mul_(0.05)
+            jump.block_bias.zero_()
+            jump.readout[1::2], jump.readout[:, self.hidden :] = 0, 0
+            direction = normalize(jump.readout[::2, : self.hidden])
+            jump.readout[::2, : self.hidden] = direction
+            jump.block_bias[::2] = direction * 0.5 / (1 + layout.readings / self.hidden)
         return jump
 
 

@@ -13,6 +13,7 @@ from solvers.control import TIME
 
 RATE_RANGE = 3.0  # The state can scale a relaxation rate by up to e to this power, either way.
 SURPRISE_LIMIT = 4.0  # In the reading's own scale. An artefact moves the state no further than this.
+STATE_LIMIT = 10.0  # A jump leaves the state within this, so that no run of readings can drive it away.
 ACTIVATIONS = {"relu": relu, "silu": silu}
 
 
@@ -137,7 +138,8 @@ class SurpriseJump(BlockNetwork):
         seen, values = ~readings.isnan(), readings.nan_to_num()
         surprise = values * expected[..., 1].exp() if simulate else values - expected[..., 0]
         amounts = torch.stack([surprise.clamp(-SURPRISE_LIMIT, SURPRISE_LIMIT) * seen, seen], -1)
-        return z + (self.outputs(features) * amounts.flatten(1)[:, None]).sum(-1), expected
+        after = z + (self.outputs(features) * amounts.flatten(1)[:, None]).sum(-1)
+        return torch.where(seen.any(1, keepdim=True), after.clamp(-STATE_LIMIT, STATE_LIMIT), z), expected
 
     def _read(
         self, z: Float[Tensor, "batch hidden"], features: Float[Tensor, "batch width"]

@@ -38,6 +38,8 @@ def random_problem():
         control = replace(control, static=torch.randn(batch, 2)).to(device, dtype)
         field = MLPField(hidden, width, 3, inputs=3, static=2, **options).to(device, dtype)
         jump = SurpriseJump(hidden, width // 2 + 1, 3, static=2, activation=field.activation).to(device, dtype)
-        return field, jump, torch.randn(batch, hidden).to(device, dtype).requires_grad_(), control
+        z0 = torch.randn(batch, hidden)
+        z0[2::3, 0] = 12  # Past the jump's limit.
+        return field, jump, z0.to(device, dtype).requires_grad_(), control
 
     return build

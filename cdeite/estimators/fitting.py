@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cdeite.heads.base import Head
 from cdeite.models.ensemble import Ensemble
-from cdeite.models.forecast import surprise_loss
+from cdeite.models.forecast import TAIL, surprise_loss
 from cdeite.models.linear_fit import LinearFit
 from cdeite.models.linear_path import LinearPath, Parameters
 from cdeite.models.network import Network
@@ -103,9 +103,12 @@ def _linear_shares(ensemble: Ensemble, linear: LinearPath, data: TrainingData) -
         used, expected, _ = linear.filter(parameters, control, lead=outcome)
         own = control.readings.channel[used] == outcome
         used, rival = used[own], neural[used[own]]
-        scale = ((expected[own, 1] + rival[:, 1]) / 2).exp()
-        gap = ((expected[own, 0] - rival[:, 0]) / scale).clamp(-4, 4).numpy()
-        miss = ((control.readings.value[used] - rival[:, 0]) / scale).clamp(-4, 4).numpy()
+        scale = torch.minimum(expected[own, 1], rival[:, 1]).exp()
+        gap = ((expected[own, 0] - rival[:, 0]) / scale).double().numpy()
+        miss = ((control.readings.value[used] - rival[:, 0]) / scale).double().numpy()
+        # A reading far from both forecasts counts for less. One far from only one counts fully against it.
+        weight = TAIL / np.maximum(np.minimum(abs(miss), abs(miss - gap)), TAIL)
+        gap, miss = gap * weight, miss * weight
         person = data.persons[data.validation][control.lane[control.readings.step[used]].numpy()]
         power = gap @ gap + 1e-9
         best = gap @ miss / power

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from solvers.fields import SURPRISE_LIMIT
+from solvers.fields import STATE_LIMIT, SURPRISE_LIMIT
 from solvers.fused.cpu.flow import Adjoints, Stages
 from solvers.fused.cpu.layers import (
     Filing,
@@ -22,7 +22,7 @@ from solvers.fused.cpu.layers import (
     output_layer,
     output_layer_backward,
 )
-from solvers.fused.cpu.vectors import LANES, inline, kernel, load, store, total
+from solvers.fused.cpu.vectors import LANES, clamp, if_less, inline, kernel, load, store, total
 
 
 class Readings(NamedTuple):
@@ -40,6 +40,11 @@ def _dot(left: Matrix, left_row: int, right: Matrix, right_row: int, shift: int)
     for j in range(LANES, left.shape[1], LANES):
         products += load(left, left_row, j) * load(right, right_row, shift + j)
     return total(products)
+
+
+@inline
+def _reads(readings: Readings, step: int) -> bool:
+    return readings.offsets[step + 1] > readings.offsets[step]
 
 
 @kernel
@@ -76,6 +81,9 @@ def jump_step(
             file_term(filing, block + 1, row, z.dtype.type(1))
     output_layer(network, filing, features, work.outputs[0])
     add_terms(filing, np.intp(0), len(filing.counts), work.outputs[0], z)
+    for row in range(len(lanes)):
+        for j in range(0, hidden if _reads(readings, steps[row]) else 0, LANES):
+            store(z, row, j, clamp(load(z, row, j), STATE_LIMIT))
 
 
 @kernel
@@ -89,11 +97,17 @@ def jump_step_backward(
     work: Stages,
     d: Adjoints,
     lanes: Rows,
+    steps: Rows,
     d_expected: Matrix,
+    after: Matrix,
     d_z: Matrix,
 ) -> None:
     """Turn d_z, the gradient after the jump, into that before it. `jump_step` must just have run."""
     x, features, outputs, hidden = work.x[0], work.features[0], work.outputs[0], d_z.shape[1]
+    for row in range(len(lanes)):
+        for j in range(0, hidden if _reads(readings, steps[row]) else 0, LANES):
+            state = load(after, row, j)
+            store(d_z, row, j, if_less(state * state, STATE_LIMIT**2, load(d_z, row, j), 0.0))
     add_terms_backward(filing, np.intp(0), len(filing.counts), outputs, d_z, d.terms)
     output_layer_backward(transposed, gradient, filing, features, d.terms, d.features[: len(lanes)])
     for row in range(len(lanes)):

@@ -146,7 +146,9 @@ def backward(
                     jump.work,
                     d_jump.scratch,
                     live,
+                    steps,
                     d_jump.expected,
+                    arrival,
                     d_z,
                 )
             flow_step_backward(

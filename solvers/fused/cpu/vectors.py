@@ -165,19 +165,19 @@ def _exponential(_: Any, vector: Any) -> Any:
 
 
 @inline
-def _clamp(x: Vector) -> Vector:
-    return if_less(x, -80.0, -80.0, if_less(80.0, x, 80.0, x))
+def clamp(x: Vector, limit: float) -> Vector:
+    return if_less(x, -limit, -limit, if_less(limit, x, limit, x))
 
 
 @inline
 def exp(x: Vector) -> Vector:
-    power, rest = _exponential(_clamp(x))
+    power, rest = _exponential(clamp(x, 80.0))
     return power * rest + power
 
 
 @inline
 def expm1(x: Vector) -> Vector:
-    power, rest = _exponential(_clamp(x))
+    power, rest = _exponential(clamp(x, 80.0))
     return power * rest + (power - 1.0)
 
 

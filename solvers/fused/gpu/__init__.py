@@ -55,13 +55,13 @@ def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
             num_warps=_warps(call, 2048),
             **sizes,
         )
-    return result, [result.expected, flow.first, jump.first, *flow_tape, *jump_tape]
+    return result, [result.states, result.expected, flow.first, jump.first, *flow_tape, *jump_tape]
 
 
 def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple[Tensor, list[Tensor]]:
     """The gradients of z0 and of each weight. `d.states` has no rows if the loss ignores the states."""
     control, sizes, d_z0 = call.control, _sizes(call), torch.empty_like(z0)
-    expected, flow_first, jump_first, *tapes = tape
+    states, expected, flow_first, jump_first, *tapes = tape
     flow_tape, jump_tape = Tape(*tapes[: len(Tape._fields)]), Tape(*tapes[len(Tape._fields) :])
     flow, jump = _parts(call, (flow_first, jump_first))
     d_flow = d_jump = _adjoints(call.flow, flow_tape, torch.empty_like(z0) if sizes["relaxes"] else z0)
@@ -76,6 +76,7 @@ def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple
             jump,
             jump_tape,
             d_jump,
+            states,
             *d,
             d_z0,
             variables=control.variables,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from solvers.fused.gpu.forward_kernel import CLOCK, LIMIT, RANGE, clip, read
+from solvers.fused.gpu.forward_kernel import BOUND, CLOCK, LIMIT, RANGE, clip, read
 from solvers.fused.gpu.layers import advance_backward, get, matrix, output_backward, put
 from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
 
@@ -34,6 +34,7 @@ def _jump_backward(
     tape: Tape,
     d: Adjoints,
     d_expected: tl.tensor,
+    states: tl.tensor,
     step: tl.tensor,
     d_after: tl.tensor,
     width: tl.constexpr,
@@ -41,12 +42,16 @@ def _jump_backward(
     smooth: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     hidden: tl.constexpr = d_after.shape[0]
+    first, last = tl.load(jump.offsets + step), tl.load(jump.offsets + step + 1)
+    d_after = tl.where((last > first) & (tl.abs(get(states, step, hidden)) >= BOUND), 0.0, d_after)
     products, d_features, d_z = tl.zeros((width, hidden), tl.float32), tl.zeros((width,), tl.float32), d_after
-    for reading in range(tl.load(jump.offsets + step), tl.load(jump.offsets + step + 1)):
+    for reading in range(first, last):
         block = 2 * tl.load(jump.channel + reading)
         surprise = tl.load(jump.value + reading) - tl.load(drive.expected + 2 * reading)
         gain, fact = get(tape.terms, 2 * reading, hidden), get(tape.terms, 2 * reading + 1, hidden)
-        products += output_backward(jump.blocks, block, gain, clip(surprise) * d_after, d.terms, 2 * reading, width)
+        products += output_backward(
+            jump.blocks, block, gain, clip(surprise, LIMIT) * d_after, d.terms, 2 * reading, width
+        )
         products += output_backward(jump.blocks, block + 1, fact, d_after, d.terms, 2 * reading + 1, width)
         for part in tl.static_range(2):
             change = tl.load(d_expected + 2 * reading + part)
@@ -69,6 +74,7 @@ def sweep(
     jump: Part,
     jump_tape: Tape,
     d_jump: Adjoints,
+    states: tl.tensor,
     d_final: tl.tensor,
     d_states: tl.tensor,
     d_expected: tl.tensor,
@@ -97,7 +103,7 @@ def sweep(
             d_z += get(d_states, step, hidden)
         if jump_width:
             d_z, more = _jump_backward(
-                drive, jump, jump_tape, d_jump, d_expected, step, d_z, jump_width, variables, smooth_jump
+                drive, jump, jump_tape, d_jump, d_expected, states, step, d_z, jump_width, variables, smooth_jump
             )
             d_jump_context += more
         first, last = tl.load(flow.offsets + step), tl.load(flow.offsets + step + 1)

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 
 from solvers.control import TIME
-from solvers.fields import RATE_RANGE, SURPRISE_LIMIT
+from solvers.fields import RATE_RANGE, STATE_LIMIT, SURPRISE_LIMIT
 from solvers.fused.gpu.layers import activate, advance, get, matrix, output, put
 from solvers.fused.gpu.parts import Drive, Part, Tape
 
 CLOCK, RANGE, LIMIT = tl.constexpr(TIME), tl.constexpr(RATE_RANGE), tl.constexpr(SURPRISE_LIMIT)
+BOUND = tl.constexpr(STATE_LIMIT)
 
 
 @triton.jit
@@ -39,8 +40,8 @@ def _expect(jump: Part, row: tl.tensor, z: tl.tensor, features: tl.tensor) -> tl
 
 
 @triton.jit
-def clip(surprise: tl.tensor) -> tl.tensor:
-    return tl.where(surprise > LIMIT, LIMIT, tl.where(surprise < -LIMIT, -LIMIT, surprise))
+def clip(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
 
 
 @triton.jit
@@ -128,15 +129,16 @@ def _jump(
     taped: tl.constexpr,
 ) -> tl.tensor:
     features, after = _features(jump, tape, step, z, bias, smooth, taped), z
-    for reading in range(tl.load(jump.offsets + step), tl.load(jump.offsets + step + 1)):
+    first, last = tl.load(jump.offsets + step), tl.load(jump.offsets + step + 1)
+    for reading in range(first, last):
         block, value = 2 * tl.load(jump.channel + reading), tl.load(jump.value + reading)
         mean, log_scale = _expect(jump, block, z, features), _expect(jump, block + 1, z, features)
         tl.store(drive.expected + 2 * reading, mean)
         tl.store(drive.expected + 2 * reading + 1, log_scale)
         gain = output(jump.blocks, jump.bias, block, features, z.shape[0])
         fact = output(jump.blocks, jump.bias, block + 1, features, z.shape[0])
-        after += clip(value * tl.exp(log_scale) if simulate else value - mean) * gain + fact
+        after += clip(value * tl.exp(log_scale) if simulate else value - mean, LIMIT) * gain + fact
         if taped:
             put(tape.terms, 2 * reading, gain)
             put(tape.terms, 2 * reading + 1, fact)
-    return after
+    return tl.where(last > first, clip(after, BOUND), z)
