@@ -53,6 +53,8 @@ class Cohort:
     follow_up: pd.DataFrame | None = None  # A row per subject: start, stop and reason. None is first row to last.
     person: NDArray[Any] | None = None  # Who each subject is an episode of.
     audit: dict[str, int] = field(default_factory=dict)  # Rows merged or left out on reading, counted by cause.
+    # What a stream needs to merge further rows alike: `ties`, `max_hold`, and the rates whose rows had `ends`.
+    rules: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.subjects)
@@ -132,6 +134,8 @@ class Cohort:
 
     def take(self, positions: Int[np.ndarray, " kept"]) -> Cohort:
         """The subjects at these positions, which should rise."""
+        if len(positions) == len(self) and np.array_equal(positions, np.arange(len(self))):
+            return self
         events = spans(self.offsets[positions], self.counts[positions])
         return replace(
             self._with_events(events, self.counts[positions]),

@@ -36,6 +36,7 @@ def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
         "clock": asdict(cohort.clock),
         "static": categories,
         "audit": cohort.audit,
+        "rules": cohort.rules,
         "texts": {name: array.tolist() for name, array in arrays.items() if array.dtype == object},
     }
     numbers = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array.dtype != object}
@@ -72,5 +73,6 @@ def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:
         clock=Clock(**header["clock"]),
         static=static,
         audit=header["audit"],
+        rules=header.get("rules", {}),
         **arrays,
     )

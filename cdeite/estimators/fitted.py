@@ -1,22 +1,26 @@
 """What a fit leaves behind, and how it answers a question."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from cdeite.estimators.calibration import Calibration
-from cdeite.estimators.forecasting import forecast
+from cdeite.estimators.forecasting import Encode, chunks, forecast, join
 from cdeite.estimators.results import Answer
 from cdeite.models.ensemble import Ensemble
-from cdeite.support import Support
+from cdeite.support import Summary, Support
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
+from irregular_data.plan import Plan
 from irregular_data.scaling import Scaling
+
+CHUNK_EVENTS = 1_000_000  # Cutting histories takes several times their memory, so it is done this many at a time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +56,37 @@ class Fitted:
         return times
 
     def answer(self, cohort: Cohort, at: Any, after: Any, plans: Mapping[str, Plans]) -> Answer:
-        decision = self.decide(cohort, at)
+        decision, parts = self.decide(cohort, at), []
+        for subjects in chunks(decision.cohort.counts, CHUNK_EVENTS):
+            answer = self.respond(decision.take(subjects), after, plans)
+            parts.append((answer.forecast, answer.scores))
+        forecasts, scores = zip(*parts, strict=True)
+        joined = {reason: np.concatenate([part[reason] for part in scores]) for reason in scores[0]}
+        return replace(answer, decision=decision, forecast=join(forecasts, -4), scores=joined)
+
+    def respond(
+        self,
+        decision: Decision,
+        after: Any,
+        plans: Mapping[str, Plans],
+        encode: Encode | None = None,
+        summary: Summary | None = None,
+    ) -> Answer:
+        """A stream gives `encode` and `summary`, since its decision holds only the end of each record."""
+        cohort = decision.cohort
         times = self.times(after, cohort.clock)
         courses = [decision.treatments(plan, times.max()) for plan in plans.values()]
-        forecasts = forecast(self.ensemble, decision, courses, np.tile(times, (len(decision), 1)))
-        scores = self.support.assess(decision, courses, times)
+        forecasts = forecast(self.ensemble, decision, courses, np.tile(times, (len(decision), 1)), encode)
+        scores = self.support.judge(summary or self.support.summarise(decision), courses, times, cohort.time_unit)
         return Answer(self.scaling, decision, plans, times, self.horizon_in(cohort.time_unit), forecasts, scores)
+
+
+def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:
+    if plans is None or isinstance(plans, Plan):
+        return {"continue": Plan()} if plans is None else {"plan": plans}
+    if not isinstance(plans, Mapping) or not plans or not all(isinstance(name, str | Real) for name in plans):
+        raise DataError(f"plans must map names to plans, as in {{'none': Plan.stop()}}; got {plans!r:.200}.")
+    return plans
 
 
 def require_cohort(cohort: object) -> None:

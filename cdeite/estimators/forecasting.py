@@ -1,6 +1,6 @@
 """From histories and plans to an ensemble's forecasts, a bounded number of lanes at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,32 +15,38 @@ from solvers.threads import one_thread_each
 
 CHUNK_STEPS = {"cpu": 8_000, "cuda": 60_000}  # Before draws multiply them. Small chunks stay in cache.
 
+Encode = Callable[[np.ndarray, Cohort], list[State]]  # From subjects' positions and histories to their states.
+
 
 def forecast(
-    ensemble: Ensemble, decision: Decision, courses: Sequence[Treatments], after: Float[np.ndarray, "subjects after"]
+    ensemble: Ensemble,
+    decision: Decision,
+    courses: Sequence[Treatments],
+    after: Float[np.ndarray, "subjects after"],
+    encode: Encode | None = None,
 ) -> Forecast:
     """Arrays of (subjects, plans, after, outcomes). Each history is encoded once, however many plans there are."""
     layout, history = ensemble.layout, decision.history
     span = after.max() / layout.scaling.per_model_time(history.time_unit)
     budget = CHUNK_STEPS[ensemble.networks[0].device.type]
-    work = np.cumsum(np.maximum(history.counts / 2, len(courses) * (span + after.shape[1])))
-    chunks = np.split(np.arange(len(history)), np.flatnonzero(np.diff(work // budget)) + 1)
+    parts = chunks(np.maximum(history.counts / 2, len(courses) * (span + after.shape[1])), budget)
 
     def answer(subjects: np.ndarray) -> Forecast:
         part = history.take(subjects)
-        states = ensemble.advance(None, layout.record(part, decision.at[subjects]))
+        at = decision.at[subjects]
+        states = encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, at))
         together = max(1, int(budget / (len(subjects) * (span + after.shape[1]))))
         groups = [
             [_take(course, subjects) for course in courses[first : first + together]]
             for first in range(0, len(courses), together)
         ]
-        return _join([forecast_from(ensemble, states, part, group, after[subjects]) for group in groups], -3)
+        return join([forecast_from(ensemble, states, part, group, after[subjects]) for group in groups], -3)
 
     with one_thread_each() as cores:
-        if len(chunks) == 1:
-            return answer(chunks[0])
+        if len(parts) == 1:
+            return answer(parts[0])
         with ThreadPoolExecutor(cores) as pool:
-            return _join(list(pool.map(answer, chunks)), -4)
+            return join(list(pool.map(answer, parts)), -4)
 
 
 def forecast_from(
@@ -74,5 +80,10 @@ def _take(course: Treatments, subjects: np.ndarray) -> Treatments:
     )
 
 
-def _join(parts: Sequence[Forecast], axis: int) -> Forecast:
+def chunks(work: np.ndarray, budget: float) -> list[np.ndarray]:
+    """Runs of positions whose work adds up to about the budget."""
+    return np.split(np.arange(len(work)), np.flatnonzero(np.diff(np.cumsum(work) // budget)) + 1)
+
+
+def join(parts: Sequence[Forecast], axis: int) -> Forecast:
     return Forecast(*(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True)))

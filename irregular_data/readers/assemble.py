@@ -49,6 +49,7 @@ def assemble(tables: Iterable[Table], intake: Intake) -> Cohort:
         last=last,
         reported=events.get("reported"),
         person=persons(subjects, intake),
+        rules={"ties": options.ties, "max_hold": options.max_hold, "ends": sorted(settler.ended)},
     )
     if options.follow_up is not None:
         cohort = with_follow_up(cohort, intake)

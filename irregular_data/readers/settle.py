@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Settler:
     clock: Clock
     options: Options
     audit: Counter[str]
+    ended: set[str] = field(default_factory=set)  # The rates that have had a row with an end.
 
     def settle(self, rows: Rows) -> Rows:
         ends = rows.pop("end", None)
@@ -81,6 +82,7 @@ class Settler:
     def _levels(self, rates: Rows) -> Rows:
         """Rows of rates as the total level from each start or end on."""
         held = np.isnan(column(rates, "end"))
+        self.ended.update(self.variables[index].name for index in np.unique(rates["variable"][~held]))
         rates = join([self._merged(select(rates, held)), select(rates, ~held)])
         series = rates["subject"].astype(np.int64) * len(self.variables) + rates["variable"]
         order = np.lexsort((rates["value"], moments(series, rates["time"])))

@@ -32,6 +32,10 @@ class Times:
         self.clock = Clock(options.time_unit)
         self._first: str | None = None  # The time that set the clock, and where.
 
+    def keep_to(self, clock: Clock, example: str) -> None:
+        """Hold times to a clock that earlier rows have set."""
+        self.clock, self._first = clock, example
+
     def read(self, table: Table, column: str) -> Float[np.ndarray, " rows"]:
         """The column on the clock, with NaN for its empty cells or if it is absent."""
         if column not in table:

@@ -1,0 +1,194 @@
+"""Arriving events as rows. Plainly valid ones are taken at once, and the readers judge everything else."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections import Counter
+from collections.abc import Iterator
+from math import isnan
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cdeite.streaming.record import Row
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, require_known
+from irregular_data.readers.intake import Intake
+from irregular_data.readers.names import matches
+from irregular_data.readers.options import Options
+from irregular_data.readers.rows import Rows, column
+from irregular_data.readers.sources import Wanted, tables
+from irregular_data.scaling import Scaling
+
+COLUMNS = ("subject", "time", "variable", "value", "end", "reported", "unit")  # Also the order in a tuple.
+OPTIONS = ("convert", "missing", "censored", "decimal", "dayfirst", "time_format", "encoding", "sheet")
+NUMBERS, INTEGERS = (float, int, np.float64, np.int64), (int, np.int64)
+SIGNED = ("auto", "continuous")
+ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?")
+
+
+class Fact(NamedTuple):
+    """A static feature's value."""
+
+    name: str
+    value: float | str
+
+
+Event = tuple[Any, Row | Fact]  # With its subject.
+
+
+class Feed:
+    def __init__(self, scaling: Scaling, cohort: Cohort, ignore_unknown: bool = False, **options: Any) -> None:
+        for name in options:
+            require_known("option", name, ["ignore_unknown", *COLUMNS, *OPTIONS])
+        self.scaling, self.clock, self.ignore_unknown = scaling, cohort.clock, ignore_unknown
+        self.numbered = cohort.subjects.dtype.kind == "i"
+        self.features = {feature.name: feature for feature in scaling.static}
+        self.names = list(scaling.positions | self.features)
+        self.texts: set[str] = set()  # Ids that the readers have passed as they are.
+        unit = options.pop("unit", "unit")  # None turns that check off, as in the readers.
+        self.columns = {role: options.pop(role, None) or role for role in COLUMNS[:-1]} | {"unit": unit}
+        # A column that the user names must be there, or a misspelling would leave infusions running.
+        needed = {role: name for role, name in self.columns.items() if role in COLUMNS[:4] or name not in (role, None)}
+        self.wanted = Wanted(needed, {role: name for role, name in self.columns.items() if name is not None})
+        self._needed, self._known = set(needed.values()), set(self.wanted.optional.values())
+        variables = scaling.variables
+        self.options = Options(
+            outcomes={one.name: one.kind for one in variables if one.role == "outcome"},
+            treatments={one.name: one.kind for one in variables if one.role == "treatment"},
+            time_unit=cohort.time_unit,
+            units={one.name: one.unit for one in (*cohort.variables, *variables) if one.unit},
+            categorical=[one.name for one in variables if one.kind == "category"]
+            + [one.name for one in scaling.static if not one.scale],
+            ties=cohort.rules.get("ties", Options.ties),
+            max_hold=cohort.rules.get("max_hold"),
+            **options,
+        )
+        self.options.covariates = [name for name in self.names if name not in self.options.kinds]
+        self.options.static = [name for name in self.features if name in scaling.positions]
+
+    def read(self, events: Any) -> tuple[list[Event], Counter[str] | None]:
+        """The events in a table, a row or a list of rows, and a count of what was left out."""
+        if isinstance(events, dict) or (isinstance(events, tuple) and events and np.isscalar(events[0])):
+            events = [events]
+        if isinstance(events, list | tuple) and all(isinstance(row, tuple | list | dict) for row in events):
+            plain = [event for row in events if (event := self._plain(row))]
+            if len(plain) == len(events):
+                return plain, None
+            events = self._frame(events)
+        intake = self._intake(events)
+        return list(self._events(intake)), intake.audit
+
+    def _plain(self, row: Any) -> Event | None:
+        """The event, if the readers would surely take it as it is."""
+        if isinstance(row, dict):
+            if not self._needed <= row.keys() <= self._known:
+                return None
+            row = [row.get(name) for name in self.columns.values()]
+        if not 4 <= len(row) <= len(COLUMNS) or self.options.missing or self.options.time_format:
+            return None
+        cells: list[Any] = [*row, None, None, None]
+        subject, time, name, value, end, reported, unit = cells[: len(COLUMNS)]
+        numbered = type(subject) in INTEGERS and -(2**63) <= subject < 2**63
+        if not (numbered if self.numbered else type(subject) is str and subject in self.texts):
+            return None
+        if type(name) is not str or name not in self.scaling.positions:
+            return None
+        variable = self.scaling.variables[self.scaling.positions[name]]
+        if variable.categories:
+            valid = type(value) is str and value in variable.categories and end is None
+        else:
+            valid = type(value) in NUMBERS and abs(value) < 1e300
+            valid = valid and (value in (0, 1) if variable.kind == "binary" else value >= 0 or variable.kind in SIGNED)
+        try:
+            time = self._instant(time)
+            end = None if end is None else self._instant(end)
+            reported = time if reported is None else self._instant(reported)
+        except DataError:
+            return None
+        ordered = time <= reported and (end is None or time <= end)
+        if not (valid and ordered) or unit not in (None, self.options.units.get(name)):
+            return None
+        return int(subject) if numbered else subject, self._row(time, name, value, end, reported)
+
+    def _instant(self, time: Any) -> float:
+        if type(time) in NUMBERS or isinstance(time, datetime.datetime) or (type(time) is str and ISO.fullmatch(time)):
+            return self.clock.instant(time)
+        raise DataError("The readers know other ways to write a time.")
+
+    def _row(self, time: float, name: str, value: Any, end: float | None, reported: float) -> Row:
+        position = self.scaling.positions[name]
+        variable = self.scaling.variables[position]
+        if variable.categories:
+            require_known(f"category of {name}", value := _label(value), variable.categories)
+            value = variable.categories.index(value)
+        return Row(time, position, _number(name, value), end, time if variable.role == "treatment" else reported)
+
+    def _frame(self, rows: Any) -> pd.DataFrame:
+        names = list(self.columns.values())
+        for row in rows:
+            if not isinstance(row, dict) and not 4 <= len(row) <= len(COLUMNS):
+                raise DataError(f"The row {row!r} has {len(row)} cells. Give the first four or more of {COLUMNS}.")
+        padded = [
+            row if isinstance(row, dict) else dict.fromkeys(names) | dict(zip(names, row, strict=False)) for row in rows
+        ]
+        return pd.DataFrame(padded, dtype=object)
+
+    def _intake(self, source: Any) -> Intake:
+        intake = Intake(self.options)
+        example = "timestamps with" + " an" * self.clock.zoned + " no" * (not self.clock.zoned) + " offset"
+        intake.times.keep_to(self.clock, f"the stream's times are {example if self.clock.dated else 'numbers'}")
+        for table in tables(source, self.wanted, self.options):
+            if self.ignore_unknown:
+                table = intake.named(table, "variable", lambda name: next(iter(matches(name, self.names)), None))
+            if len(table):
+                intake.add(table)
+        for entry in intake.catalogue.entries:
+            require_known("variable", entry.name, self.names)
+        intake.catalogue.variables()  # Refuses words among numbers, and other units.
+        return intake
+
+    def _events(self, intake: Intake) -> Iterator[Event]:
+        for ids, timed, static in zip(intake.ids, intake.timed, intake.static, strict=True):
+            subjects = [self._subject(text) for text in ids.to_pylist()]
+            for subject, time, name, value, end, reported in (*_cells(static, intake), *_cells(timed, intake)):
+                try:
+                    if isnan(time):
+                        require_known("static feature", name, self.features)
+                        yield subjects[subject], self.fact(name, value)
+                    else:
+                        require_known("timed variable", name, self.scaling.positions)
+                        late = reported if reported > time else time
+                        yield subjects[subject], self._row(time, name, value, None if isnan(end) else end, late)
+                except DataError as error:
+                    raise DataError(f"{intake.source}, subject {subjects[subject]}: {error}") from None
+
+    def fact(self, name: str, value: Any) -> Fact:
+        return Fact(name, _number(name, value) if self.features[name].scale else _label(value))
+
+    def _subject(self, text: str) -> int | str:
+        if not self.numbered:
+            self.texts.add(text)
+            return text
+        if not re.fullmatch(r"0|-?[1-9]\d*", text) or not -(2**63) <= int(text) < 2**63:
+            raise DataError(f"The subject {text!r} is text, but this stream's ids are integers. Give an integer.")
+        return int(text)
+
+
+def _cells(rows: Rows, intake: Intake) -> Iterator[tuple[Any, ...]]:
+    entries, words = intake.catalogue.entries, list(intake.catalogue.words)
+    names = ("subject", "time", "variable", "value", "word", "end", "reported")
+    for subject, time, entry, number, word, *rest in zip(*(column(rows, name).tolist() for name in names), strict=True):
+        yield subject, time, entries[entry].name, number if word < 0 else words[word], *rest
+
+
+def _label(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value + 0.0:.15g}"
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, str):
+        raise DataError(f"{name!r} is {value!r}, but was a number in training. Correct it, or list it in missing=.")
+    return float(value) + 0.0

@@ -1,0 +1,138 @@
+"""Bring patients from their checkpoints to a decision time, leaving new checkpoints on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+
+from cdeite.estimators.fitted import Fitted
+from cdeite.models.forecast import State
+from cdeite.streaming.record import Checkpoint, Record
+from cdeite.streaming.ward import Ward
+from cdeite.support import Summary
+from cdeite.support.exposure import MEMORIES, TOTALS, Exposure
+from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.decision import Decision
+from irregular_data.layout import starts
+
+# A checkpoint leaves at least this many events after it, so that a result which is a little late does not undo it.
+MARGIN = 16
+Times = Float[np.ndarray, " subjects"]
+
+
+class Replay:
+    """Its decision holds, for each patient, the last event of each variable at the checkpoint and every event since."""
+
+    def __init__(
+        self, fitted: Fitted, ward: Ward, records: Sequence[Record], at: Times, whole: bool, roster: Cohort
+    ) -> None:
+        self.fitted, self.ward, self.records = fitted, ward, records
+        self.horizon = fitted.horizon_in(ward.clock.unit)
+        self.origin = Checkpoint(np.zeros((len(fitted.support.drugs.names), TOTALS + len(MEMORIES))))
+        self.points = [record.resume(time) or self.origin for record, time in zip(records, at, strict=True)]
+        self.decision = Decision(self._recent(roster, at + 1.01 * self.horizon), at, whole, roster)
+
+    def summary(self) -> Summary:
+        exposure = self._expose(self.decision.history, self.points, self.decision.at)
+        return self.fitted.support.summarise(self.decision)._replace(exposure=exposure)
+
+    def encode(self, positions: Int[np.ndarray, " subjects"], history: Cohort) -> list[State]:
+        """The states at the decision time of the patients at these positions."""
+        points, at = [self.points[position] for position in positions], self.decision.at[positions]
+        while True:
+            ends = np.array([_next_stop(history, lane, point, at[lane]) for lane, point in enumerate(points)])
+            if not len(lanes := np.flatnonzero(~np.isnan(ends))):
+                return self._advance(history, points, at)
+            reached = self._reach(history.take(lanes), [points[lane] for lane in lanes], ends[lanes])
+            for lane, point in zip(lanes, reached, strict=True):
+                points[lane] = self.records[positions[lane]].mark(points[lane], point, at[lane], self.ward.rates)
+
+    def _recent(self, roster: Cohort, until: Times) -> Cohort:
+        pairs = list(zip(self.records, self.points, strict=True))
+        rows = [
+            [*point.running, *record.between(point.time, end)]
+            for (record, point), end in zip(pairs, until, strict=True)
+        ]
+        new = self.ward.settle(self.records, rows)
+        since = new["time"] > np.array([point.time for point in self.points])[new["subject"]]
+        old = np.concatenate([point.latest for point in self.points], 1)
+        carried = np.repeat(np.arange(len(pairs)), [point.latest.shape[1] for point in self.points])
+        owner = np.append(carried, new["subject"][since])
+        order = owner.argsort(kind="stable")
+        time, variable, value, reported = (
+            np.append(old[index], new[name][since])[order]
+            for index, name in [(0, "time"), (1, "variable"), (2, "value"), (0, "reported")]
+        )
+        spans = [(np.fmin(record.start, point.began), record.followed_until) for record, point in pairs]
+        return replace(
+            roster,
+            subjects=np.array([record.subject for record in self.records], roster.subjects.dtype),
+            offsets=offsets_of(np.bincount(owner, minlength=len(pairs))),
+            time=time,
+            variable=variable.astype(np.int16),
+            value=value,
+            reported=reported,
+            static=pd.DataFrame([record.static for record in self.records], pd.RangeIndex(len(pairs))),
+            last=np.array([record.last for record in self.records]),
+            follow_up=pd.DataFrame(np.array(spans), columns=["start", "stop"]),
+        )
+
+    def _reach(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> list[Checkpoint]:
+        states, exposure = self._advance(history, points, ends), self._expose(history, points, ends)
+        began, reached = starts(history), []
+        for lane, end in enumerate(ends.tolist()):
+            first, last = history.offsets[lane : lane + 2]
+            last = first + history.time[first:last].searchsorted(end, "right")
+            latest = np.sort(last - 1 - np.unique(history.variable[first:last][::-1], return_index=True)[1])
+            events = np.stack([part[latest] for part in (history.time, history.variable, history.value)])
+            own = [tuple(part[lane : lane + 1].clone() for part in state) for state in states]
+            reached.append(Checkpoint(exposure[lane].copy(), end, began[lane], states=own, latest=events))
+        return reached
+
+    def _advance(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> list[State]:
+        ensemble, layout = self.fitted.ensemble, self.fitted.ensemble.layout
+        began, unit = np.fmin(starts(history), ends), layout.scaling.per_model_time(history.time_unit)
+        marks = np.array([point.time for point in points])
+        since = np.maximum(marks, began)
+        # What is running is stated again at the checkpoint. The clock counts from the record's start, as noise does.
+        holds = np.array([variable.holds for variable in history.variables])[history.variable]
+        owner = history.owner
+        rows = history.where((holds | (history.time > marks[owner])) & (history.time <= ends[owner]))
+        events = layout.events(rows, (np.maximum(rows.time, since[rows.owner]) - began[rows.owner]) / unit)
+        control = layout.control(
+            events, (ends - began) / unit, layout.scaling.encode_static(rows), (since - began) / unit
+        )
+        control = replace(control, subjects=history.subjects)
+        if not any(point.states for point in points):
+            return ensemble.advance(None, control)
+        saved = [point.states for point in points]
+        if not all(saved):
+            lanes = torch.arange(len(points))
+            fresh = ensemble.advance(None, control.cut(lanes, 0 * lanes, 0 * lanes)[0])
+            saved = [
+                own or [tuple(part[[lane]] for part in state) for state in fresh] for lane, own in enumerate(saved)
+            ]
+        states = [tuple(map(torch.cat, zip(*member, strict=True))) for member in zip(*saved, strict=True)]
+        return ensemble.advance(states, control)
+
+    def _expose(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> Exposure:
+        marks = np.array([point.time for point in points])
+        since, rows = (
+            np.maximum(marks, np.fmin(starts(history), ends)),
+            history.where(history.time > marks[history.owner]),
+        )
+        rows = replace(rows, time=rows.time - since[rows.owner])
+        start, lanes = np.stack([point.exposure for point in points]), np.arange(len(points))
+        return self.fitted.support.drugs.expose(rows, self.horizon, lanes, ends - since, inclusive=True, start=start)
+
+
+def _next_stop(history: Cohort, lane: int, point: Checkpoint, at: float) -> float:
+    """The next checkpoint's time, or NaN. Gaps shrink by fours, so a replay is a few times an event's lateness."""
+    times = history.time[history.offsets[lane] : history.offsets[lane + 1]]
+    times = times[(times > point.time) & (times < at)]
+    return times[-max(MARGIN, len(times) // 4) - 1] if len(times) >= 3 * MARGIN else np.nan

@@ -1,0 +1,125 @@
+"""What a user holds: events go in, and forecasts come out."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from cdeite.estimators.fitted import Fitted, named, require_cohort
+from cdeite.estimators.results import Answer, require_level
+from cdeite.streaming.feed import Feed
+from cdeite.streaming.record import Record
+from cdeite.streaming.replay import Replay
+from cdeite.streaming.ward import Ward
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Plans
+from irregular_data.errors import DataError, lists_options
+from irregular_data.plan import Plan
+
+
+class Stream:
+    """A fitted model following patients. Its answers are those of `predict` on each whole record.
+
+    `update` checks and files events. The next forecast steps through them, from the last checkpoint
+    that they left standing. Threads may share a stream, and take turns.
+    """
+
+    def __init__(self, fitted: Fitted, cohort: Cohort, **options: Any) -> None:
+        require_cohort(cohort)
+        cohort = fitted.scaling.align(cohort)
+        self._fitted, self._lock = fitted, threading.Lock()
+        self._feed = Feed(fitted.scaling, cohort, **options)
+        self._ward = Ward(cohort, self._feed)
+        self._blank = replace(cohort.take(np.arange(0)), person=None)
+        self.audit: Counter[str] = Counter()  # Rows left out or adjusted, counted by cause.
+
+    def __repr__(self) -> str:
+        events = sum(len(record.rows) for record in self._ward.records.values())
+        return f"<Stream of {len(self.subjects):,} subjects and {events:,} rows>"
+
+    @property
+    def subjects(self) -> list[Any]:
+        return sorted(self._ward.records)
+
+    def update(self, events: Any = (), *, retract: Any = ()) -> None:
+        """Take back the rows in `retract`, then add `events`, whatever their times. If any is bad, nothing changes.
+
+        Each is a table as `read_events` takes it, a row, or a list of rows. A row is a dict of those columns,
+        or a tuple of subject, time, variable, value, and optionally end, reported and unit.
+        """
+        (added, audit), (retracted, _) = self._feed.read(events), self._feed.read(retract)
+        with self._lock:
+            self._ward.change(added, retracted)
+            if audit:
+                self.audit += audit
+
+    def discharge(self, subjects: Any) -> None:
+        """Forget one patient, or a list of them."""
+        with self._lock:
+            for record in self._find(subjects, "discharge"):
+                del self._ward.records[record.subject]
+
+    @lists_options
+    def predict(
+        self,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        level: float = 0.9,
+        subjects: Any = None,
+    ) -> xr.Dataset:
+        """As the model's `predict`. `subjects` is one patient or a list, by default all that `at` covers."""
+        require_level(level)
+        return self._answer(at, after, named(plans), subjects).prediction(level, self._fitted.calibration)
+
+    @lists_options
+    def effect(
+        self, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9, subjects: Any = None
+    ) -> xr.Dataset:
+        """As the model's `effect`."""
+        require_level(level)
+        return self._answer(at, after, {"plan": plan, "versus": versus}, subjects).effect(level)
+
+    def _answer(self, at: Any, after: Any, plans: Mapping[str, Plans], subjects: Any) -> Answer:
+        with self._lock:
+            records, times = self._moments(at, subjects)
+            # A plan by subject may name any patient of the stream.
+            roster = replace(self._blank, subjects=np.array(list(self._ward.records), self._blank.subjects.dtype))
+            replay = Replay(self._fitted, self._ward, records, times, at is None, roster)
+            return self._fitted.respond(replay.decision, after, plans, replay.encode, replay.summary())
+
+    def _moments(self, at: Any, subjects: Any) -> tuple[list[Record], np.ndarray]:
+        """Who is asked about, and each one's decision time."""
+        each = dict(at.items()) if isinstance(at, Mapping | pd.Series) else None
+        if subjects is not None:
+            records = self._find(subjects, "subjects")
+        else:
+            records = self._find(self._ward.records if each is None else each, "at")
+        if not records:
+            raise DataError("No subject is asked about. Update the stream, or give an `at` with at least one.")
+        clock = self._blank.clock
+        if each is not None:
+            times = [clock.instant(each.get(record.subject), f"at[{record.subject!r}]") for record in records]
+        else:
+            times = [record.last for record in records] if at is None else [clock.instant(at)] * len(records)
+        for lane in np.flatnonzero(np.isnan(times)):
+            raise DataError(f"Subject {records[lane].subject!r} has no timed row to decide at. Give `at`.")
+        return records, np.array(times)
+
+    def _find(self, subjects: Iterable[Any], where: str) -> list[Record]:
+        records = self._ward.records
+        asked: list[Any] = [subjects] if np.isscalar(subjects) else list(subjects)
+        for subject in asked:
+            if subject not in records:
+                raise DataError(
+                    f"Subject {subject!r} in {where} is not in the stream, whose ids are like {self.subjects[:3]}."
+                )
+        return [records[subject] for subject in sorted(set(asked))]
