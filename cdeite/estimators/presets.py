@@ -75,5 +75,5 @@ class CFODE(Preset):
     It is for one decision that rests on the recorded history. `cdeite.trim` keeps the subjects it is surest of.
     """
 
-    def __init__(self, horizon: Horizon, *, divergence: float = 0.001, **options: Any) -> None:
+    def __init__(self, horizon: Horizon, *, divergence: float = 1e-4, **options: Any) -> None:
         super().__init__(heads.Epistemic(divergence), horizon, {"encoder": encoders.ODE(), **options})

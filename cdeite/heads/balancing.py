@@ -19,6 +19,12 @@ def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:
     return tensor.detach() - strength * (tensor - tensor.detach())
 
 
+def standardise(states: Float[Tensor, "rows hidden"]) -> Float[Tensor, "rows hidden"]:
+    """Otherwise the encoder could hide what it knows from the adversary just by making it small."""
+    centred = states - states.mean(0)
+    return centred * ((centred * centred).mean(0) + 1e-8).rsqrt()
+
+
 @dataclass
 class Balancing(Head):
     """An adversary predicts when and what treatment is given from the state, and the encoder learns to thwart it.
@@ -43,4 +49,4 @@ class Balancing(Head):
 
     def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
         states = reverse_gradient(batch.knots, self.strength * math.tanh(5 * batch.progress))
-        return module(Instants(batch.control), states).loss.mean()
+        return module(Instants(batch.control), standardise(states)).loss.mean()

@@ -23,7 +23,7 @@ class Epistemic(Head):
         divergence: The weight of the paths' divergence from the prior. It is phased in over the first half of training.
     """
 
-    divergence: float = 0.001
+    divergence: float = 1e-4
     diffusion: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

@@ -135,30 +135,34 @@ class PointProcess(nn.Module):
         self.register_buffer("average", process.average.clone())
 
     def forward(self, instants: Instants, states: Float[Tensor, "knots hidden"]) -> Likelihood:
-        grid = self.process.grid
+        grid, everywhere = self.process.grid, torch.arange(len(instants), device=states.device)
         happened, mark, triggers, is_trial = self.process.read(self.process.layout, instants)
-        log_rate = self._read(instants, states, instants.departure, slice(1))[..., 0]
+        log_rate = self._read(instants, states, instants.departure, everywhere, slice(1))[..., 0]
         log_rate = log_rate.clamp(-2 * MOST_LOG_RATE, MOST_LOG_RATE)
         rate, log_intensity = log_rate.exp(), grid.log_intensity(log_rate)
         log_density = torch.where(happened, log_intensity + np.log(grid.spacing or 1), -rate * grid.spacing)
         if triggers.any():
-            decided = self._read(instants, states, instants.decision, slice(1, None))
-            log_odds = decided[..., 0] + triggers.to(states.dtype) @ self.triggered.triu()
+            log_odds = self._read(instants, states, instants.decision, everywhere, slice(1, 2))[..., 0]
+            log_odds = log_odds + triggers.to(states.dtype) @ self.triggered.triu()
             at_atom = logsigmoid(torch.where(happened, log_odds, -log_odds))
-            log_mark = decided[..., 1:].log_softmax(-1).gather(-1, _bin(self.edges, mark)[..., None])[..., 0]
-            log_density = torch.where(triggers.cumsum(1) > 0, at_atom, log_density) + happened * log_mark
+            log_density = torch.where(triggers.cumsum(1) > 0, at_atom, log_density)
+            rows = happened.any(1).nonzero()[:, 0]
+            log_shares = self._read(instants, states, instants.decision, rows, slice(2, None)).log_softmax(-1)
+            log_mark = log_shares.gather(-1, _bin(self.edges, mark[rows])[..., None])[..., 0]
+            log_density = log_density.index_add(0, rows, happened[rows] * log_mark)
         counts = happened | (is_trial & grid.holds(instants.time))[:, None]
         exposure = grid.exposure(instants.control.knots[instants.departure], instants.time).to(states.dtype)
         return Likelihood(rate.sum(1), exposure, (log_density * counts).sum(1), log_intensity)
 
     def _read(
-        self, instants: Instants, states: Tensor, knots: Int[Tensor, " instants"], outputs: slice
-    ) -> Float[Tensor, "instants kinds outputs"]:
-        parts = [states.index_select(0, knots), instants.inputs]
+        self, instants: Instants, states: Tensor, knots: Int[Tensor, " instants"], rows: Tensor, outputs: slice
+    ) -> Float[Tensor, "rows kinds outputs"]:
+        knots = knots.index_select(0, rows)
+        parts = [states.index_select(0, knots), instants.inputs.index_select(0, rows)]
         if self.charted:
             clock = instants.control.knots[knots, None].to(states.dtype).log1p()
-            parts += [instants.control.static[instants.lane], instants.latest[knots], clock]
+            parts += [instants.control.static[instants.lane[rows]], instants.latest.index_select(0, knots), clock]
         features = torch.cat(parts, 1)
-        features = torch.cat([features, silu(self.first(features))], 1)
-        offset = self.average + self.bias.view_as(self.average)
-        return torch.tensordot(features, self.last[..., outputs], 1) + offset[:, outputs]
+        direct, learned = self.last[..., outputs].split([features.shape[1], WIDTH])
+        offset = (self.average + self.bias.view_as(self.average))[:, outputs]
+        return torch.tensordot(features, direct, 1) + torch.tensordot(silu(self.first(features)), learned, 1) + offset

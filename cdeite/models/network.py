@@ -20,7 +20,7 @@ from solvers.fields import MLPField
 from solvers.solve import Solution, solve
 
 DRAWS = 8  # Futures that one network simulates for each subject and plan.
-PRIOR_RATE, PRIOR_NOISE = 0.1, 0.1  # Of an SDE decoder's prior, in the model's time. The posterior has the same noise.
+PRIOR_RATE, PRIOR_NOISE = 0.1, 0.03  # Of an SDE decoder's prior, in the model's time. The posterior has the same noise.
 
 
 class Decoder(nn.Module):

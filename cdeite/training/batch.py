@@ -13,7 +13,7 @@ from cdeite.models.network import Network
 from cdeite.training.data import Positions, TrainingData
 from solvers.control import Control, Sparse
 
-ORIGINS = 4  # The fewest windows that a batch draws for each of its records, on average.
+ORIGINS = 8  # The fewest windows that a batch draws for each of its records, on average.
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ def _origins(
     if not records.steps:
         return torch.arange(len(records)), records.start
     elapsed = records.durations.cumsum(0)
-    half = int(len(records) * np.clip(elapsed[-1].item() / len(records) / data.horizon, ORIGINS, 8 * ORIGINS) / 2)
+    half = int(len(records) * np.clip(elapsed[-1].item() / len(records) / data.horizon, ORIGINS, 4 * ORIGINS) / 2)
     at_knot, anywhere = (torch.from_numpy((np.arange(half) + random.random(half)) / half) for _ in range(2))
     knot, step = (at_knot * records.steps).long(), torch.searchsorted(elapsed, anywhere * elapsed[-1])
     inside = records.clock[step] - records.durations[step] * torch.from_numpy(random.random(half))
@@ -122,7 +122,10 @@ def _windows(
     step, source, outcome, value = (part[is_target].to(network.device) for part in targets)
 
     control, decoder = control.to(network.device), network.decoder
-    prior = decoder.prior if decoder.field.diffusion else None
+    prior = None
+    if decoder.field.diffusion:
+        decoder.fix_noise()
+        prior = decoder.prior
     solution = network.run(decoder.field, initial, control, seed + 1, keep_states=True, prior=prior)
     states, window = solution.states, control.lane[step]
     assert states is not None
