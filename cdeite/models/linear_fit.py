@@ -15,6 +15,7 @@ from solvers.schedule import Kind
 
 MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the number of parameters.
 LONGEST = 2000  # Steps of a record that the fit reads.
+MOST_PROBES = 30
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
@@ -55,7 +56,7 @@ class LinearFit:
             if not batches:
                 size = self.batch * (1 if progress < 0.7 else 4)
                 batches = np.array_split(self.random.permutation(subjects), max(1, len(subjects) // size))[:20]
-            scores = self._scores(batches.pop())
+            scores = self._scores(batches.pop())[0]
             centred, self.seen = scores - scores.mean(0), self.seen + len(scores)
             self.curvature.lerp_(
                 (centred.T @ centred).double() / len(scores),
@@ -73,14 +74,26 @@ class LinearFit:
         self.path.points[:] = self._point()
 
     def doubt(self, subjects: Int[np.ndarray, " subjects"], persons: Int[np.ndarray, " subjects"]) -> None:
-        """Draw from the Laplace posterior. A person's episodes count as one observation."""
+        """Draw from the Laplace posterior, widened by as much as persons' scores vary more than the model expects."""
         chosen = np.isin(persons, self.random.permutation(np.unique(persons))[: 64 * self.batch])
+        # One score a subject would leave most directions of a small cohort's information empty.
+        probes = int(np.clip(round(3 * len(self.position) / chosen.sum()), 1, MOST_PROBES))
         groups = np.array_split(subjects[chosen], -(-chosen.sum() // (4 * self.batch)))
-        scores = torch.cat([self._scores(group) for group in groups]).double()
-        _, person = np.unique(persons[chosen], return_inverse=True)
-        scores = torch.zeros_like(scores).index_add(0, torch.from_numpy(person), scores)
-        information = scores.T @ scores / chosen.mean()
-        root = torch.linalg.cholesky(information + (self._prior_stiffness() + 1e-9 * information.diag()).diag())
+        # One probe is kept apart as a yardstick, since those that build the information look small against it.
+        scores, fresh, *simulated = torch.cat([self._scores(group, 1 + probes) for group in groups], 1).double()
+        person = torch.from_numpy(np.unique(persons[chosen], return_inverse=True)[1])
+        scores, expected = torch.zeros_like(scores).index_add(0, person, scores), torch.cat(simulated) / probes**0.5
+        information = expected.T @ expected / chosen.mean()
+
+        def root_at(dispersion: float) -> Tensor:
+            return torch.linalg.cholesky(
+                information / dispersion + (self._prior_stiffness() + 1e-9 * information.diag()).diag()
+            )
+
+        seen, usual = (
+            torch.linalg.solve_triangular(root_at(1), rows.T, upper=False).square().sum() for rows in (scores, fresh)
+        )
+        root = root_at(max(1.0, (seen / usual).nan_to_num(1, 1).item()))
         noise = torch.from_numpy(self.random.normal(size=(len(root), DOUBTS)))
         draws = torch.linalg.solve_triangular(root.T, noise, upper=True).T
         self.path.points[1:] = self._point() + NUDGE * self.scale * draws.float()
@@ -92,12 +105,16 @@ class LinearFit:
         return (TAILS + 1) / (TAILS + self.position.square())
 
     @torch.enable_grad()
-    def _scores(self, subjects: Int[np.ndarray, " batch"]) -> Float[Tensor, "batch size"]:
+    def _scores(self, subjects: Int[np.ndarray, " batch"], probes: int = 0) -> Float[Tensor, "1+probes batch size"]:
+        """Each subject's score, then scores for random surprises, whose covariance is the Fisher information."""
         control = self.select(subjects)
         if control.longest > LONGEST:
             lanes = torch.arange(len(control))
             control, _ = control.cut(lanes, torch.zeros_like(lanes), control.lengths.clamp(max=LONGEST))
         points = self._point().repeat(len(control), 1).requires_grad_()
         used, expected, _ = self.path.filter(Parameters(self.path.shapes, points, control.static), control)
-        (scores,) = torch.autograd.grad(surprise_loss(expected, control.readings.value[used]).sum(), points)
+        noise = torch.tensor(self.random.normal(size=(probes, *expected.shape)), dtype=torch.float32)
+        stiffness = torch.stack([torch.exp(-expected[:, 1]), torch.full_like(expected[:, 1], 2**0.5)], 1).detach()
+        losses = [surprise_loss(expected, control.readings.value[used]), *(row * stiffness * expected for row in noise)]
+        scores = torch.stack([torch.autograd.grad(loss.sum(), points, retain_graph=True)[0] for loss in losses])
         return (scores * self.scale).nan_to_num(0, 0, 0)
