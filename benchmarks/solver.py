@@ -24,12 +24,15 @@ def numbers(result: tuple) -> list[np.ndarray]:
 def compare(work: Workload, peers: list[str], device: str) -> None:
     print("| Solver | ms | × cdeite | First call, s | Peak MB | Largest difference |\n|---|---|---|---|---|---|")
     reference, ours = None, None
-    for name in ["cdeite", *peers]:
-        if name != "cdeite" and not find_spec(name.removesuffix("_scan")):
+    own = {"cdeite": lambda work: [work.run]}
+    if device != "cpu":
+        own["cdeite in a CUDA graph"] = lambda work: [work.captured()]
+    for name, settings in (own | {name: PEERS[name] for name in peers}).items():
+        if name in peers and not find_spec(name.removesuffix("_scan")):
             print(f"| {name} | not installed | | | | |")
             continue
         trials = []
-        for run in [work.run] if name == "cdeite" else PEERS[name](work):
+        for run in settings(work):
             first, result = seconds(run), numbers(run())
             reference = reference or result
             gap = max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(result, reference, strict=True))
@@ -39,7 +42,7 @@ def compare(work: Workload, peers: list[str], device: str) -> None:
         if trials:
             best, first, gap, run = min(trials, key=lambda trial: trial[0])
             ours = ours or best
-            memory = peak_megabytes(run, device)
+            memory = peak_megabytes(getattr(run, "memory_of", run), device)
             print(
                 f"| {name} | {best * 1e3:.2f} | {best / ours:.1f} | {first:.2f} | {memory:.0f} | {gap:.0e} |",
                 flush=True,

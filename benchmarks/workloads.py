@@ -1,5 +1,6 @@
 """The solver workloads. Each is one forward and backward pass of the mean squared final state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,6 +30,22 @@ class Workload:
         solution = cdeite.solve(self.field, self.z0, self.control, method=solver, noise=self.noise, throw=False)
         loss = solution.final.square().mean()
         return loss, torch.autograd.grad(loss, list(self.field.parameters()))[0]
+
+    def captured(self) -> Callable[[], tuple[Tensor, Tensor]]:
+        """`run` as a CUDA graph: like a jitted peer, it is tied to this batch's shapes and skips Python."""
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            self.run()
+        with torch.cuda.graph(graph, stream=side):
+            loss, gradient = (part.detach() for part in self.run())
+
+        def replay() -> tuple[Tensor, Tensor]:
+            graph.replay()
+            return loss, gradient
+
+        replay.memory_of = self.run
+        return replay
 
     @cached_property
     def padded(self) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 TIME = 0  # The channel that carries time, for fields that relax and for noise.
+Derived = TypeVar("Derived")
 
 
 def offsets_of(counts: Int[Tensor, " rows"]) -> Int[Tensor, " rows+1"]:
@@ -234,21 +235,24 @@ class Control:
 
     def repeat(self, copies: int) -> Control:
         """The whole batch, several times over."""
-        return self if copies == 1 else self._remember(Control._repeat, copies)
+        return self if copies == 1 else self.remember(Control._repeat, copies)
 
     def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Control:
         place = (torch.device(device), dtype or self.inputs.dtype)
-        return self if place == (self.inputs.device, self.inputs.dtype) else self._remember(Control._move, *place)
+        return self if place == (self.inputs.device, self.inputs.dtype) else self.remember(Control._move, *place)
 
-    def _remember(self, derive: Callable[..., Control], *arguments: object) -> Control:
-        """Keep the latest copy of each kind, with its cached indices, since a training loop asks for it again."""
+    def remember(self, derive: Callable[..., Derived], *arguments: object) -> Derived:
+        """derive(self, *arguments). The latest result is kept, since a training loop asks for it again."""
         if self.requires_grad or torch.is_inference_mode_enabled():
             return derive(self, *arguments)
-        known = self.__dict__.get(derive.__name__ + "_copy")
+        known = self._memory.get(derive)
         if known is None or known[0] != arguments:
-            known = self.__dict__[derive.__name__ + "_copy"] = (arguments, derive(self, *arguments))
-            known[1].__dict__["longest"] = self.longest  # Known here, so a GPU need not be asked for it.
+            known = self._memory[derive] = (arguments, derive(self, *arguments))
         return known[1]
+
+    @cached_property
+    def _memory(self) -> dict[object, tuple[object, Any]]:
+        return {}
 
     def _repeat(self, copies: int) -> Control:
         return replace(
@@ -264,7 +268,7 @@ class Control:
         )
 
     def _move(self, device: torch.device, dtype: torch.dtype) -> Control:
-        return replace(
+        moved = replace(
             self,
             offsets=self.offsets.to(device),
             start=self.start.to(device),
@@ -274,3 +278,5 @@ class Control:
             inputs=self.inputs.to(device, dtype),
             static=self.static.to(device, dtype),
         )
+        moved.__dict__["longest"] = self.longest  # Known here, so a GPU need not be asked for it.
+        return moved

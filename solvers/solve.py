@@ -73,7 +73,7 @@ def solve(
     times = None if at is None else _query_times(control, at)
     keys = None
     if noise is not None:
-        keys = noise.keys(control.subjects).to(z0.device)
+        keys = control.remember(_keys, noise)
         control, z0 = control.repeat(noise.draws), z0.repeat(noise.draws, 1)
         times = None if times is None else times.repeat(noise.draws, 1)
 
@@ -89,6 +89,10 @@ def solve(
     parts = {name: part for name, part in vars(solution).items() if part is not None}
     split = {name: part.unflatten(0, (noise.draws, len(part) // noise.draws)) for name, part in parts.items()}
     return replace(solution, **split)
+
+
+def _keys(control: Control, noise: Brownian) -> Int[Tensor, " draws*batch"]:
+    return noise.keys(control.subjects).to(control.start.device)
 
 
 def _solve(run: Run, z0: Tensor, times: Tensor | None, before: bool, keep_states: bool) -> Solution:

@@ -22,7 +22,9 @@ TYPES = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", to
 def type_of(argument):
     if isinstance(argument, tuple):
         return type(argument)(*map(type_of, argument))
-    return TYPES[argument.dtype] if isinstance(argument, torch.Tensor) else "fp32"
+    return (
+        TYPES[argument.dtype] if isinstance(argument, torch.Tensor) else "i32" if isinstance(argument, int) else "fp32"
+    )
 
 
 def compile_only(kernel, *arguments, grid, warmup, num_warps, **named):
@@ -43,4 +45,6 @@ if __name__ == "__main__":
     field = MLPField(32, 64, 1, inputs=1, activation="silu", relax=(0.1, 1), diffusion=True)
     increments = noise.increments(Brownian().keys(control.subjects), control, 32)
     problem = Problem(field, control, SurpriseJump(32, 64, 1), increments)
-    fused.run(SCHEMES["midpoint"], problem, torch.zeros(1, 32), gpu).states.sum().backward()
+    for tiled in (False, True):
+        gpu._shares_weights = lambda *_, tiled=tiled: tiled
+        fused.run(SCHEMES["midpoint"], problem, torch.zeros(1, 32), gpu).states.sum().backward()

@@ -36,7 +36,10 @@ def test_cpu_kernel_equals_the_torch_engine(random_problem, method, options):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("batch", "hidden", "width"), [(1, 1, 1), (3, 32, 64), (150, 33, 70), (9, 128, 128)])
+@pytest.mark.parametrize(
+    ("batch", "hidden", "width"),
+    [(1, 1, 1), (3, 32, 64), (150, 33, 70), (9, 128, 128), (520, 100, 128)],
+)
 @pytest.mark.parametrize(("method", "options"), [("midpoint", FULL), ("rk4", {"activation": "silu"})])
 def test_kernels_in_float32_at_any_size(random_problem, device, batch, hidden, width, method, options):
     problem = random_problem(batch, hidden, width, dtype=torch.float32, device=device, **options)

@@ -28,7 +28,9 @@ pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
     [("midpoint", {"activation": "silu", "relax": (0.01, 30), "diffusion": True}), ("heun", {})],
     ids=["full", "plain"],
 )
-def test_triton_kernel_equals_the_torch_engine(random_problem, method, options):
+@pytest.mark.parametrize("tiled", [False, True])
+def test_triton_kernel_equals_the_torch_engine(random_problem, method, options, tiled, monkeypatch):
+    monkeypatch.setattr(gpu, "_shares_weights", lambda *_: tiled)
     field, jump, z0, control = random_problem(batch=3, events=5, dtype=torch.float32, device=DEVICE, **options)
     problem = Problem(field, control, jump, z0.new_empty(control.steps, 5).normal_() if options else None)
     engines = [
@@ -57,7 +59,7 @@ def test_kernels_compile_for_hopper():
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     script = Path(__file__).with_name("compile_for_hopper.py")
     report = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-    assert report.stdout.split().count("sm_90") == 5, report.stderr
+    assert report.stdout.split().count("sm_90") == 9, report.stderr
 
 
 @pytest.mark.gpu

@@ -8,13 +8,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from solvers.control import Sparse
+from solvers.control import Control, Sparse
 from solvers.fused.gpu import backward_kernel, forward_kernel
 from solvers.fused.gpu.layers import outer_sums
 from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
 from solvers.fused.weights import Call, Weights
 from solvers.problem import Trajectory
 from solvers.schemes import Scheme
+
+TILE = 16  # The fewest rows that tensor cores take.
 
 
 def rounding(size: int) -> int:
@@ -40,7 +42,7 @@ def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
         )
     flow, jump = _parts(call)
     with on_device(z0):
-        forward_kernel.sweep[(len(control),)](
+        forward_kernel.sweep[_grid(sizes)](
             _drive(call, result.expected),
             flow,
             flow_tape,
@@ -52,7 +54,6 @@ def forward(call: Call, z0: Tensor) -> tuple[Trajectory, list[Tensor]]:
             inputs=control.inputs.shape[1],
             simulate=call.simulate,
             taped=call.training,
-            num_warps=_warps(call, 2048),
             **sizes,
         )
     return result, [result.states, result.expected, flow.first, jump.first, *flow_tape, *jump_tape]
@@ -68,7 +69,7 @@ def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple
     if call.jump:
         d_jump = _adjoints(call.jump, jump_tape, z0.new_zeros(control.steps, 2 * control.variables))
     with on_device(z0):
-        backward_kernel.sweep[(len(control),)](
+        backward_kernel.sweep[_grid(sizes)](
             _drive(call, expected),
             flow,
             flow_tape,
@@ -81,7 +82,6 @@ def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple
             d_z0,
             variables=control.variables,
             uses_states=len(d.states) > 0,
-            num_warps=_warps(call, 1024),
             **sizes,
         )
         gradients = list(_flow_gradients(call, flow_tape, d_flow))
@@ -127,9 +127,9 @@ def _by_channel(
     bounds = torch.searchsorted(ranked, torch.arange(channels + 1, dtype=torch.int32, device=ranked.device))
     sharers = max(1, min(len(d_terms) // (128 * channels), 256, (1 << 23) // (channels * width * columns)))
     shares = features.new_empty(channels, sharers, width + 1, columns)
-    tile, warps = (64, 4) if width * columns <= 4096 else (32, 8)
+    warps = 4 if width * columns <= 4096 else 8
     outer_sums[(channels, sharers)](
-        features, d_terms, rows.step, order, bounds, shares, width, columns, stages, tile, num_warps=warps
+        features, d_terms, rows.step, order, bounds, shares, width, columns, stages, 32, num_warps=warps
     )
     return shares.sum(1)
 
@@ -137,7 +137,14 @@ def _by_channel(
 def _sizes(call: Call) -> dict[str, Any]:
     _, width, hidden = call.flow.blocks.shape
     jump_width = call.jump.blocks.shape[1] if call.jump else 0
+    weights = hidden * max(width, jump_width)
+    tile = TILE if _shares_weights(call.control, weights) else 1
     return {
+        "batch": len(call.control),
+        "tile": tile,
+        # For one subject, as few as can hold a block's weights, since sums within a warp are the cheapest.
+        "num_warps": max(4 if tile > 1 else 1, weights // 2048),
+        "num_stages": 1,
         "channels": call.control.channels,
         "hidden": hidden,
         "width": width,
@@ -150,11 +157,14 @@ def _sizes(call: Call) -> dict[str, Any]:
     }
 
 
-def _warps(call: Call, per_warp: int) -> int:
-    """As few as can hold a block's weights, since sums within one warp are the cheapest."""
-    return max(
-        1, max(part.blocks.shape[1] * part.blocks.shape[2] for part in (call.flow, call.jump) if part) // per_warp
-    )
+def _shares_weights(control: Control, weights: int) -> bool:
+    """Tiles pay once single subjects would fill the GPU, and only if a step moves a fair share of the channels."""
+    moved = (len(control.moves) + len(control.readings)) / (control.steps * (control.channels + control.variables))
+    return len(control) * weights >= 1 << 23 and moved * weights >= 2000
+
+
+def _grid(sizes: dict[str, Any]) -> tuple[int]:
+    return (-(-sizes["batch"] // sizes["tile"]),)
 
 
 def _parts(call: Call, firsts: tuple[Tensor, Tensor] | None = None) -> tuple[Part, Part]:

@@ -5,7 +5,23 @@ import triton.language as tl
 
 from solvers.control import TIME
 from solvers.fields import RATE_RANGE, STATE_LIMIT, SURPRISE_LIMIT
-from solvers.fused.gpu.layers import activate, advance, get, matrix, output, put
+from solvers.fused.gpu.layers import (
+    DONE,
+    activate,
+    advance,
+    entries,
+    get,
+    matrix,
+    output,
+    put,
+    settle,
+    shared,
+    subjects,
+    total,
+    upcoming,
+    widen,
+    zeros,
+)
 from solvers.fused.gpu.parts import Drive, Part, Tape
 
 CLOCK, RANGE, LIMIT = tl.constexpr(TIME), tl.constexpr(RATE_RANGE), tl.constexpr(SURPRISE_LIMIT)
@@ -14,15 +30,22 @@ BOUND = tl.constexpr(STATE_LIMIT)
 
 @triton.jit
 def _features(
-    part: Part, tape: Tape, row: tl.tensor, x: tl.tensor, bias: tl.tensor, smooth: tl.constexpr, taped: tl.constexpr
+    part: Part,
+    tape: Tape,
+    row: tl.tensor,
+    live: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    smooth: tl.constexpr,
+    taped: tl.constexpr,
 ) -> tl.tensor:
-    weights = matrix(part.first, 0, bias.shape[0], x.shape[0])
-    features, slopes = activate(tl.sum(weights * x[None, :], 1) + bias, smooth)
+    weights = matrix(part.first, 0, bias.shape[len(x.shape) - 1], x.shape[len(x.shape) - 1])
+    features, slopes = activate(settle(widen(x, weights), row) + bias, smooth)
     if taped:
-        put(tape.x, row, x)
-        put(tape.features, row, features)
+        put(tape.x, row, live, x)
+        put(tape.features, row, live, features)
         if smooth:
-            put(tape.slopes, row, slopes)
+            put(tape.slopes, row, live, slopes)
     return features
 
 
@@ -30,13 +53,13 @@ def _features(
 def read(jump: Part, row: tl.tensor, hidden: tl.constexpr, width: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A row of the readout: its weights on the state and on the features, and its bias."""
     base = jump.extra + row * (hidden + width + 1)
-    return get(base, 0, hidden), get(base + hidden, 0, width), tl.load(base + hidden + width)
+    return shared(base, 0, hidden), shared(base + hidden, 0, width), tl.load(base + hidden + width)
 
 
 @triton.jit
 def _expect(jump: Part, row: tl.tensor, z: tl.tensor, features: tl.tensor) -> tl.tensor:
-    direct, learned, bias = read(jump, row, z.shape[0], features.shape[0])
-    return tl.sum(direct * z) + tl.sum(learned * features) + bias
+    direct, learned, bias = read(jump, row, z.shape[len(z.shape) - 1], features.shape[len(z.shape) - 1])
+    return total(z * direct) + total(features * learned) + bias
 
 
 @triton.jit
@@ -45,6 +68,40 @@ def clip(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _jump(
+    drive: Drive,
+    jump: Part,
+    tape: Tape,
+    step: tl.tensor,
+    live: tl.tensor,
+    z: tl.tensor,
+    bias: tl.tensor,
+    smooth: tl.constexpr,
+    simulate: tl.constexpr,
+    taped: tl.constexpr,
+) -> tl.tensor:
+    hidden: tl.constexpr = z.shape[len(z.shape) - 1]
+    features, after = _features(jump, tape, step, live, z, bias, smooth, taped), z
+    first, last = entries(jump.offsets, step, live)
+    reading = first
+    variable, hit = upcoming(jump.channel, reading, last)
+    while variable < DONE:
+        block, value = 2 * variable, tl.load(jump.value + reading, hit, 0.0)
+        mean, log_scale = _expect(jump, block, z, features), _expect(jump, block + 1, z, features)
+        tl.store(drive.expected + 2 * reading, mean, hit)
+        tl.store(drive.expected + 2 * reading + 1, log_scale, hit)
+        gain = output(jump.blocks, jump.bias, block, features, hidden)
+        fact = output(jump.blocks, jump.bias, block + 1, features, hidden)
+        after += tl.where(hit, clip(value * tl.exp(log_scale) if simulate else value - mean, LIMIT) * gain + fact, 0.0)
+        if taped:
+            put(tape.terms, 2 * reading, hit, gain)
+            put(tape.terms, 2 * reading + 1, hit, fact)
+        reading += hit.to(tl.int64)
+        variable, hit = upcoming(jump.channel, reading, last)
+    return tl.where(last > first, clip(after, BOUND), z)
+
+
+@triton.jit(do_not_specialize=["batch"])
 def sweep(
     drive: Drive,
     flow: Part,
@@ -54,6 +111,8 @@ def sweep(
     z0: tl.tensor,
     states: tl.tensor,
     final: tl.tensor,
+    batch: int,
+    tile: tl.constexpr,
     channels: tl.constexpr,
     inputs: tl.constexpr,
     hidden: tl.constexpr,
@@ -67,78 +126,63 @@ def sweep(
     simulate: tl.constexpr,
     taped: tl.constexpr,
 ) -> None:
-    lane = tl.load(drive.order + tl.program_id(0))
-    z, zero = get(z0, lane, hidden), tl.zeros((hidden,), tl.float32)
-    for step in range(tl.load(drive.offsets + lane), tl.load(drive.offsets + lane + 1)):
-        first, last = tl.load(flow.offsets + step), tl.load(flow.offsets + step + 1)
-        bias = get(flow.context, lane, width)
+    lane, real, begin, length, longest = subjects(drive.order, drive.offsets, batch, tile)
+    z, zero, context = get(z0, lane, real, hidden), zeros(lane, hidden), get(flow.context, lane, real, width)
+    for position in range(longest):
+        step, live, bias = begin + position, position < length, context
+        first, last = entries(flow.offsets, step, live)
         for column in range(inputs):
-            bias += tl.load(drive.inputs + step * inputs + column) * get(flow.held, hidden + column, width)
+            bias += tl.load(drive.inputs + step * inputs + column, live, 0.0) * shared(
+                flow.held, hidden + column, width
+            )
         push, decay, mixed_push, mixed_decay = zero, zero, zero, zero
         for stage in range(stages):
             row, node = step * stages + stage, tl.load(drive.scheme + stage)
             x = advance(z, node * push, node * decay, relaxes)
-            features = _features(flow, flow_tape, row, x, bias, smooth, taped)
-            push, decay = zero, zero
-            for move in range(first, last):
-                channel, amount = tl.load(flow.channel + move), tl.load(flow.value + move)
+            features = _features(flow, flow_tape, row, live, x, bias, smooth, taped)
+            push, decay, move = zero, zero, first
+            channel, hit = upcoming(flow.channel, move, last)
+            while channel < DONE:
+                scale = zero + tl.load(flow.value + move, hit, 0.0)
                 value = output(flow.blocks, flow.bias, channel, features, hidden)
                 if taped:
-                    put(flow_tape.terms, move * stages + stage, value)
-                scale = zero + amount
+                    put(flow_tape.terms, move * stages + stage, hit, value)
                 if relaxes:  # noqa: SIM102, since only the outer test is known when compiling.
                     if channel == CLOCK:
                         scaling = output(flow.blocks, flow.bias, channels, features, hidden)
-                        decay = amount * tl.exp(get(flow.extra, 0, hidden) + RANGE * scaling)
-                        scale = decay
+                        scale *= tl.exp(shared(flow.extra, 0, hidden) + RANGE * scaling)
+                        decay += scale
                         if taped:
-                            put(flow_tape.rate, row, scaling)
+                            put(flow_tape.rate, row, hit, scaling)
                 push += scale * value
+                move += hit.to(tl.int64)
+                channel, hit = upcoming(flow.channel, move, last)
             if diffuses:
                 diffusion = output(flow.blocks, flow.bias, channels + relaxes, features, hidden)
-                push += diffusion * get(drive.noise, step, hidden)
+                push += diffusion * get(drive.noise, step, live, hidden)
                 if taped:
-                    put(flow_tape.diffusion, row, diffusion)
+                    put(flow_tape.diffusion, row, live, diffusion)
             if taped and relaxes:
-                put(flow_tape.drive, row + step, push)
-                put(flow_tape.decay, row + step, decay)
+                put(flow_tape.drive, row + step, live, push)
+                put(flow_tape.decay, row + step, live, decay)
             weight = tl.load(drive.scheme + stages + stage)
             mixed_push, mixed_decay = mixed_push + weight * push, mixed_decay + weight * decay
         if taped and relaxes:
-            put(flow_tape.drive, step * (stages + 1) + stages, mixed_push)
-            put(flow_tape.decay, step * (stages + 1) + stages, mixed_decay)
+            put(flow_tape.drive, step * (stages + 1) + stages, live, mixed_push)
+            put(flow_tape.decay, step * (stages + 1) + stages, live, mixed_decay)
         z = advance(z, mixed_push, mixed_decay, relaxes)
         if jump_width:
             z = _jump(
-                drive, jump, jump_tape, step, z, get(jump.context, lane, jump_width), smooth_jump, simulate, taped
+                drive,
+                jump,
+                jump_tape,
+                step,
+                live,
+                z,
+                get(jump.context, lane, real, jump_width),
+                smooth_jump,
+                simulate,
+                taped,
             )
-        put(states, step, z)
-    put(final, lane, z)
-
-
-@triton.jit
-def _jump(
-    drive: Drive,
-    jump: Part,
-    tape: Tape,
-    step: tl.tensor,
-    z: tl.tensor,
-    bias: tl.tensor,
-    smooth: tl.constexpr,
-    simulate: tl.constexpr,
-    taped: tl.constexpr,
-) -> tl.tensor:
-    features, after = _features(jump, tape, step, z, bias, smooth, taped), z
-    first, last = tl.load(jump.offsets + step), tl.load(jump.offsets + step + 1)
-    for reading in range(first, last):
-        block, value = 2 * tl.load(jump.channel + reading), tl.load(jump.value + reading)
-        mean, log_scale = _expect(jump, block, z, features), _expect(jump, block + 1, z, features)
-        tl.store(drive.expected + 2 * reading, mean)
-        tl.store(drive.expected + 2 * reading + 1, log_scale)
-        gain = output(jump.blocks, jump.bias, block, features, z.shape[0])
-        fact = output(jump.blocks, jump.bias, block + 1, features, z.shape[0])
-        after += clip(value * tl.exp(log_scale) if simulate else value - mean, LIMIT) * gain + fact
-        if taped:
-            put(tape.terms, 2 * reading, gain)
-            put(tape.terms, 2 * reading + 1, fact)
-    return tl.where(last > first, clip(after, BOUND), z)
+        put(states, step, live, z)
+    put(final, lane, real, z)

@@ -1,25 +1,119 @@
-"""Pieces of the Triton kernels. One program takes one subject through its whole record.
+"""Pieces of the Triton kernels. One program takes a tile of subjects through their whole records.
 
-Every matrix is laid out (width, hidden), so that vectors pass between layers without reshuffling.
+A tile of 16 shares each block's weights through the tensor cores. Its per-subject numbers are columns,
+and its vectors are rows of a matrix. A tile of 1 wastes nothing on channels that others moved. Its numbers
+are scalars and its vectors are flat, so that broadcasting lets one kernel serve both.
+
+Every matrix is laid out (width, hidden), so that flat vectors pass between layers without reshuffling.
 """
 
 import triton
 import triton.language as tl
 
+DONE = tl.constexpr(1 << 30)  # The channel of a subject with no entry left.
+
 
 @triton.jit
-def get(pointer: tl.tensor, row: tl.tensor, size: tl.constexpr) -> tl.tensor:
+def subjects(order: tl.tensor, offsets: tl.tensor, batch: tl.tensor, tile: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's subjects, which of them exist, their first steps, their lengths, and the longest."""
+    rank = tl.program_id(0) * tile
+    if tile > 1:
+        rank += tl.arange(0, tile)[:, None]
+    real = rank < batch
+    lane = tl.load(order + rank, real, 0)
+    begin = tl.load(offsets + lane)
+    length = tl.where(real, tl.load(offsets + lane + 1) - begin, 0)
+    return lane, real, begin, length, -least(-length)
+
+
+@triton.jit
+def least(numbers: tl.tensor) -> tl.tensor:
+    if len(numbers.shape) > 0:
+        numbers = tl.min(numbers)
+    return numbers
+
+
+@triton.jit
+def entries(offsets: tl.tensor, step: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(offsets + step, live, 0), tl.load(offsets + step + 1, live, 0)
+
+
+@triton.jit
+def upcoming(channels: tl.tensor, entry: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest channel that any subject's next entry has, and which subjects have it."""
+    channel = tl.load(channels + entry, entry < last, DONE)
+    lowest = least(channel)
+    return lowest, channel == lowest
+
+
+@triton.jit
+def zeros(lane: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return (0 * lane + 0 * tl.arange(0, size)).to(tl.float32)
+
+
+@triton.jit
+def _spread(mask: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """Triton's interpreter cannot broadcast a scalar mask itself."""
+    return mask.to(tl.int32) + tl.zeros((size,), tl.int32) > 0
+
+
+@triton.jit
+def get(pointer: tl.tensor, row: tl.tensor, mask: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return tl.load(pointer + row * size + tl.arange(0, size), _spread(mask, size), 0.0)
+
+
+@triton.jit
+def put(pointer: tl.tensor, row: tl.tensor, mask: tl.tensor, vectors: tl.tensor) -> None:
+    size: tl.constexpr = vectors.shape[len(vectors.shape) - 1]
+    tl.store(pointer + row * size + tl.arange(0, size), vectors, _spread(mask, size))
+
+
+@triton.jit
+def shared(pointer: tl.tensor, row: tl.tensor, size: tl.constexpr) -> tl.tensor:
     return tl.load(pointer + row * size + tl.arange(0, size))
 
 
 @triton.jit
-def put(pointer: tl.tensor, row: tl.tensor, vector: tl.tensor) -> None:
-    tl.store(pointer + row * vector.shape[0] + tl.arange(0, vector.shape[0]), vector)
+def total(vectors: tl.tensor) -> tl.tensor:
+    return tl.sum(vectors, len(vectors.shape) - 1, keep_dims=len(vectors.shape) > 1)
 
 
 @triton.jit
 def matrix(pointer: tl.tensor, index: tl.tensor, width: tl.constexpr, hidden: tl.constexpr) -> tl.tensor:
     return tl.load(pointer + (index * width + tl.arange(0, width)[:, None]) * hidden + tl.arange(0, hidden)[None, :])
+
+
+@triton.jit
+def narrow(vectors: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """From width to hidden."""
+    if len(vectors.shape) > 1:
+        product = tl.dot(vectors, weights, input_precision="tf32x3")
+    else:
+        product = tl.sum(weights * vectors[:, None], 0)
+    return product
+
+
+@triton.jit
+def widen(vectors: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """From hidden to width, once `settle` has been applied to this or to a sum of these."""
+    if len(vectors.shape) > 1:
+        product = tl.dot(vectors, tl.trans(weights), input_precision="tf32x3")
+    else:
+        product = weights * vectors[None, :]
+    return product
+
+
+@triton.jit
+def unsettled(lane: tl.tensor, width: tl.constexpr, hidden: tl.constexpr) -> tl.tensor:
+    return zeros(lane, width) if len(lane.shape) > 0 else tl.zeros((width, hidden), tl.float32)
+
+
+@triton.jit
+def settle(products: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """A flat vector's sums cross threads, so they are put off until the end."""
+    if len(lane.shape) == 0:
+        products = tl.sum(products, 1)
+    return products
 
 
 @triton.jit
@@ -38,25 +132,18 @@ def activate(value: tl.tensor, smooth: tl.constexpr) -> tuple[tl.tensor, tl.tens
 def output(
     blocks: tl.tensor, bias: tl.tensor, block: tl.tensor, features: tl.tensor, hidden: tl.constexpr
 ) -> tl.tensor:
-    weights = matrix(blocks, block, features.shape[0], hidden)
-    value = tl.sum(weights * features[:, None], 0) + get(bias, block, hidden)
-    return 1 - 2 / (tl.exp(2 * value) + 1)
+    weights = matrix(blocks, block, features.shape[len(features.shape) - 1], hidden)
+    return 1 - 2 / (tl.exp(2 * (narrow(features, weights) + shared(bias, block, hidden))) + 1)
 
 
 @triton.jit
 def output_backward(
-    blocks: tl.tensor,
-    block: tl.tensor,
-    value: tl.tensor,
-    d_value: tl.tensor,
-    d_terms: tl.tensor,
-    row: tl.tensor,
-    width: tl.constexpr,
+    weights: tl.tensor, value: tl.tensor, d_value: tl.tensor, d_terms: tl.tensor, row: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Tape the term's gradient before its tanh, and return the products whose row sums are d_features."""
-    d_term = d_value * (1 - value * value)
-    put(d_terms, row, d_term)
-    return matrix(blocks, block, width, value.shape[0]) * d_term[None, :]
+    """Tape the term's gradient before its tanh, and return its unsettled part of the features' gradient."""
+    d_term = tl.where(mask, d_value * (1 - value * value), 0.0)
+    put(d_terms, row, mask, d_term)
+    return widen(d_term, weights)
 
 
 @triton.jit
@@ -114,4 +201,4 @@ def outer_sums(
         bias += d_terms
     base = out + (channel * sharers + share) * (width + 1) * columns
     tl.store(base + tl.arange(0, width)[:, None] * columns + tl.arange(0, columns)[None, :], weight)
-    put(base, width, tl.sum(bias, 0))
+    tl.store(base + width * columns + tl.arange(0, columns), tl.sum(bias, 0))
