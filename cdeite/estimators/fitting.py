@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.stats import truncnorm
+from scipy.special import softmax
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head
@@ -20,7 +20,7 @@ from cdeite.training.loop import EPOCHS, Job, run_jobs, train
 from cdeite.training.weighting import Weighting
 
 LINEAR_STEPS = 220
-
+SHARES = np.linspace(0.0005, 0.9995, 1000)
 
 
 def fit_ensemble(ensemble: Ensemble, heads: Sequence[Head], data: TrainingData) -> LinearFit | None:
@@ -93,7 +93,11 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
 
 @torch.no_grad()
 def _linear_shares(ensemble: Ensemble, linear: LinearPath, data: TrainingData) -> list[float]:
-    """Stacking on held-out next measurements: the posterior mean of the best blend, under a flat prior on [0, 1]."""
+    """Stacking on held-out next measurements: the posterior mean of the best blend.
+
+    The prior rises as the square of the linear path's share. Where data are too few to tell the two
+    apart, they are also too few for a network to learn an effect in full.
+    """
     control, random = data.select(data.validation), np.random.default_rng(data.seed)
     batches = [run_batch(network, data, data.validation, random, 1.0, False) for network in ensemble.networks]
     neural = torch.stack([batch.expected.cpu() for batch in batches]).mean(0)
@@ -114,6 +118,6 @@ def _linear_shares(ensemble: Ensemble, linear: LinearPath, data: TrainingData) -
         best = gap @ miss / power
         # With few persons the clustered error can be small by luck, so the plain one is its floor.
         error = max(np.linalg.norm(np.bincount(person, gap * (miss - best * gap))) / power, power**-0.5)
-        share = truncnorm.mean(-best / error, (1 - best) / error, best, error) if error < 100 else 0.5
-        shares.append(float(np.nan_to_num(share)))
+        misfit = ((SHARES - best) / error) ** 2 / 2
+        shares.append(float(np.nan_to_num(SHARES @ softmax(2 * np.log(SHARES) - misfit))))
     return shares

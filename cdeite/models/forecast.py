@@ -69,10 +69,13 @@ class Forecast(NamedTuple):
     @classmethod
     def of_draws(cls, layout: Layout, centre: Draws, variance: Draws, epistemic: bool = False) -> Forecast:
         """From equally likely Gaussians, which are futures, or rival models if `epistemic`."""
-        means = expectation(layout, centre, variance)
-        mean = means.mean(0)
-        deviations = (means - mean) / np.sqrt(max(len(means) - 1, 1)) if epistemic else means[:0]
-        return cls(mean, centre.mean(0), variance.mean(0) + centre.var(0), deviations)
+        pooled = centre.mean(0), variance.mean(0) + centre.var(0)
+        # Pooling in standard units first keeps one wild draw in logs from carrying the mean.
+        mean = expectation(layout, *pooled)
+        if not epistemic:
+            return cls(mean, *pooled, centre[:0])
+        rivals = expectation(layout, centre, variance)
+        return cls(mean, *pooled, (rivals - rivals.mean(0)) / np.sqrt(len(rivals) - 1))
 
     @classmethod
     def mixture(

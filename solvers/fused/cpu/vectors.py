@@ -9,13 +9,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import extending, njit, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 # Two registers wide, so that four rows of accumulators fill the FMA pipes and do not spill.
-LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 32 if "+avx512f" in codegen.get_host_cpu_features() else 16
 
 Vector = Any  # Only compiled code holds one.
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic  # Callers leave out the first argument.
