@@ -26,7 +26,7 @@ from cdeite.heads.nuisance import Nuisance
 from cdeite.heads.point_process import Process
 from cdeite.training.batch import run_batch
 from cdeite.training.data import TrainingData, followed
-from cdeite.training.loop import Job
+from cdeite.training.jobs import Job
 from irregular_data.layout import Layout
 from irregular_data.scaling import Scaling
 from solvers import engine

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError
+from irregular_data.errors import DataError, lists_options
 from irregular_data.files import atomic
 from irregular_data.variables import Variable
 
@@ -44,8 +44,9 @@ def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
         save_file(numbers, temporary, {KEY: json.dumps(header)})
 
 
-def load_cohort(path: str | os.PathLike[str]) -> Cohort:
-    """Reopen what `Cohort.save` wrote."""
+@lists_options
+def load_cohort(path: str | os.PathLike[str], *, mapped: bool = False) -> Cohort:
+    """Reopen what `Cohort.save` wrote. If `mapped`, events stay on disk until used, so the file must stay as it is."""
     name, path = os.fspath(path), Path(path).expanduser()
     if not path.is_file():
         raise DataError(f"There is no file {name!r}. Give the path that `Cohort.save` wrote.")
@@ -53,10 +54,22 @@ def load_cohort(path: str | os.PathLike[str]) -> Cohort:
         with safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})[KEY])
             if header["version"] == VERSION:
-                return _cohort(header, {key: file.get_tensor(key) for key in list(file.keys())})
+                arrays = _mapped(path) if mapped else {}
+                return _cohort(header, arrays | {key: file.get_tensor(key) for key in set(file.keys()) - set(arrays)})
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DataError(f"{name} is cut off, or is not a saved cohort ({error}). Copy or save it again.") from error
     raise DataError(f"{name} has format {header['version']}, and this cdeite reads {VERSION}. Upgrade cdeite.")
+
+
+def _mapped(path: Path) -> dict[str, np.ndarray]:
+    """safetensors copies NumPy arrays out, so map them by its layout: a length, a JSON index, then the bytes."""
+    whole = np.asarray(np.memmap(path, np.uint8, "c"))
+    start = 8 + int.from_bytes(whole[:8].tobytes(), "little")
+    index = json.loads(whole[8:start].tobytes())
+    kinds = {"time": "<f8", "variable": "<i2", "value": "<f8", "reported": "<f8"}
+    return {
+        name: whole[start:][slice(*index[name]["data_offsets"])].view(kinds[name]) for name in kinds if name in index
+    }
 
 
 def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:

@@ -44,13 +44,18 @@ def inspect(data: Data, config: Config = CONFIG) -> None:
 
 
 @app.command()
-def fit(data: Data, config: Config = CONFIG, output: Output = Path("model.cdeite")) -> None:
+def fit(
+    data: Data,
+    config: Config = CONFIG,
+    output: Output = Path("model.cdeite"),
+    checkpoint: Annotated[Path | None, typer.Option(help="A folder from which a killed fit carries on.")] = None,
+) -> None:
     """Fit a model and save it."""
     settings = Settings.read(config)
     require_writable(output, [*data, *settings.files])
     model, cohort = settings.estimator(), settings.cohort(data)
     print(cohort, flush=True)
-    model.fit(cohort).save(output)
+    model.fit(cohort, checkpoint=checkpoint).save(output)
     print(f"Wrote {output}")
 
 

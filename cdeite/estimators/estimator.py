@@ -28,8 +28,10 @@ from cdeite.models.linear_path import LinearPath
 from cdeite.models.network import Decoder, Network
 from cdeite.streaming import Stream
 from cdeite.support import Support
+from cdeite.training.checkpoints import checkpoint_stem, fingerprint
 from cdeite.training.data import TrainingData, followed
-from cdeite.training.loop import run_jobs
+from cdeite.training.jobs import run_jobs
+from cdeite.training.team import Team
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
@@ -91,7 +93,8 @@ class Estimator:
         return f"<{type(self).__name__}: {self.encoder}, heads={self.heads}, horizon={self.horizon}, {state}>"
 
     @lists_options
-    def fit(self, cohort: Cohort) -> Self:
+    def fit(self, cohort: Cohort, *, checkpoint: str | PathLike[str] | None = None) -> Self:
+        """With a `checkpoint` folder, the same call carries on from where a killed fit had got to."""
         require_cohort(cohort)
         cohort, ends = followed(cohort)
         _require_learnable(cohort)
@@ -104,7 +107,17 @@ class Estimator:
                 f"horizon={horizon:g} is over {MAX_HORIZON:,} times the usual gap between outcomes, {gap:g} "
                 f"{cohort.time_unit}s. Check the time unit, or shorten the horizon."
             )
-        data = TrainingData(cohort, ends, layout, horizon / gap, self.solver, self.device, self.seed, self.epochs)
+        team, stem = Team.join(self.device), None
+        if team.size > 1 or checkpoint is not None:
+            settings = (self.encoder, self.heads, horizon, self.seed, self.solver, self.networks, self.epochs)
+            identity = fingerprint(cohort, ends, repr(settings))
+            stem = None if checkpoint is None else checkpoint_stem(checkpoint, identity)
+        if team.size > 1:
+            team.require_same(identity)
+            self.device = team.state.device
+        data = TrainingData(
+            cohort, ends, layout, horizon / gap, self.solver, self.device, self.seed, self.epochs, team, stem
+        )
         heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(self.seed)
@@ -114,7 +127,7 @@ class Estimator:
                 head.prepare(data)
             wants_linear = self._gcomputation is not None and self._gcomputation.linear
             ensemble = self.assemble(
-                layout, linear_path_for(layout, data.select(data.train[:1000])) if wants_linear else None
+                layout, linear_path_for(layout, data.select(data.sample)) if wants_linear else None
             )
             linear_fit = fit_ensemble(ensemble, heads, data)
         calibration = Calibration.fit(ensemble, data)

@@ -16,7 +16,8 @@ from cdeite.models.linear_path import LinearPath, Parameters
 from cdeite.models.network import Network
 from cdeite.training.batch import Batch, run_batch
 from cdeite.training.data import Positions, TrainingData
-from cdeite.training.loop import EPOCHS, Job, run_jobs, train
+from cdeite.training.jobs import Job, run_jobs
+from cdeite.training.loop import EPOCHS, train
 from cdeite.training.weighting import Weighting
 
 LINEAR_STEPS = 220
@@ -53,7 +54,7 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
     random = np.random.default_rng(network.seed)
     resampled = random.exponential(size=data.persons.max() + 1)[data.persons]
     resampled = torch.tensor(resampled / resampled[data.train].mean(), dtype=torch.float32, device=data.device)
-    readings = np.mean([len(data.select(data.train[:1000]).readings)]) / len(data.train[:1000])
+    readings = max(len(data.select(data.sample).readings), 1) / len(data.sample)
     both = nn.ModuleList([network, modules]).to(data.device)
     wants_states = any(type(head).loss is not Head.loss for head in heads)
     survey = torch.no_grad()(lambda: run_batch(network, data, data.sample, np.random.default_rng(data.seed), 1.0, True))
@@ -85,7 +86,7 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
     if weighting and network.decoder:
         network.decoder.weights = weighting.table(survey())
     with torch.no_grad():
-        batch = run_batch(network, data, data.train[:500], random, 1.0, False)
+        batch = run_batch(network, data, data.sample, random, 1.0, False)
         mean, log_scale = batch.expected.unbind(1)
         if len(mean):
             network.visits.learn(batch.control.to("cpu"), (batch.control.readings.value - mean) / log_scale.exp())

@@ -9,7 +9,7 @@ from cdeite.models.forecast import TAIL
 from cdeite.models.linear_fit import LinearFit, linear_path_for
 from cdeite.models.linear_path import Parameters
 from cdeite.training.data import TrainingData
-from cdeite.training.loop import run_jobs
+from cdeite.training.jobs import run_jobs
 from irregular_data.scaling import Scaling
 
 SAMPLE_EVENTS = 60_000

@@ -13,7 +13,8 @@ from cdeite.heads.instants import Instants
 from cdeite.heads.point_process import Likelihood, PointProcess, Process, Times
 from cdeite.models.network import Network
 from cdeite.training.data import Positions, TrainingData
-from cdeite.training.loop import Job, run_jobs, train
+from cdeite.training.jobs import Job, run_jobs
+from cdeite.training.loop import train
 from solvers.control import Sparse
 
 

@@ -1,12 +1,14 @@
 """A cohort made ready for training: scaled, split by person, and turned into control paths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 
+from cdeite.training.team import Team
 from irregular_data.cohort import Cohort
 from irregular_data.layout import Layout, until
 from solvers.choice import Solver
@@ -34,6 +36,8 @@ class TrainingData:
     device: torch.device
     seed: int
     epochs: int | None = None
+    team: Team = field(default_factory=Team)
+    checkpoints: Path | None = None  # What the names of checkpoint files begin with.
 
     @cached_property
     def persons(self) -> Positions:

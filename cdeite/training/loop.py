@@ -1,71 +1,99 @@
-"""The one training loop, and a way to run several at once."""
+"""The one training loop."""
 
 import copy
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 
+from cdeite.training.checkpoints import Checkpoint
 from cdeite.training.data import Positions, TrainingData
-from solvers.threads import one_thread_each
+from cdeite.training.jobs import Job
 
 EPOCHS, LEAST_UPDATES, MOST_EVENTS = 25, 400, 8_000_000
+AMPLE_UPDATES = 1500  # Past this many, a team's batch grows with its size.
 RATE, WEIGHT_DECAY = 0.015, 0.1
 SPARSITY = 0.02  # The lasso penalty, times the root of the number of events.
 CHECKS, PATIENCE = 10, 3
 
 Objective = Callable[[Positions, float], Tensor]  # From a batch and the share of training done, to a mean loss.
 Validation = Callable[[], Float[np.ndarray, " subjects"]]  # Each held-out subject's loss.
-Job = Iterator[float]  # Work that yields the share of it that is done.
+
+
+@dataclass
+class EarlyStopping:
+    weights: dict[str, Tensor] | None = None
+    losses: Float[Tensor, " subjects"] | None = None  # The lowest so far.
+    misses: int = 0
+
+    def consider(self, module: nn.Module, losses: Float[Tensor, " subjects"]) -> None:
+        """A later model has had the gentler steps, so an earlier one has to beat it clearly."""
+        gaps = losses - (losses if self.losses is None else self.losses)
+        if not gaps.mean() <= 1.5 * gaps.std(correction=0) / math.sqrt(len(gaps)):
+            self.misses += self.weights is not None
+            return
+        self.weights, self.misses = copy.deepcopy(module.state_dict()), 0
+        self.losses = losses if gaps.sum() <= 0 else self.losses
 
 
 def train(
     module: nn.Module, objective: Objective, validate: Validation, data: TrainingData, random: np.random.Generator
 ) -> Job:
-    """AdamW with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`."""
-    size = int(np.clip(min(len(data.train) // 8, 20_000 / data.mean_events), 4, 32))
-    per_epoch, events = math.ceil(len(data.train) / size), data.mean_events * len(data.train)
-    epochs = data.epochs or max(min(max(EPOCHS, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
-    updates = math.ceil(epochs * per_epoch)
-    trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
-    weights = [parameter for parameter in trained.values() if parameter.ndim > 1]
-    others = [parameter for parameter in trained.values() if parameter.ndim <= 1]
+    """AdamW with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`.
+
+    `random` is the generator that the objective draws from, which a checkpoint has to keep.
+    """
+    team, (per_epoch, updates) = data.team, _schedule(data)
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
     groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    best, best_losses, misses = None, None, 0
+    shuffle, lasso = random.integers(1 << 62), SPARSITY / math.sqrt(data.mean_events * len(data.train))
+    checkpoint, best, done = data.checkpoints and Checkpoint(data.checkpoints, module), EarlyStopping(), 0
+    if checkpoint and (saved := checkpoint.read()):
+        module.load_state_dict(saved["module"])
+        optimiser.load_state_dict(saved["optimiser"])
+        best, done, random.bit_generator.state = EarlyStopping(**saved["best"]), saved["done"], saved["random"]
+
     batches: list[Positions] = []
-    for update in range(1, updates + 1):
-        progress = update / updates
-        batches = batches or np.array_split(random.permutation(data.train), per_epoch)
+    while done < updates:
+        epoch, turn = divmod(done, per_epoch)
+        if not turn or not batches:
+            batches = np.array_split(np.random.default_rng([shuffle, epoch]).permutation(data.train), per_epoch)
+        done += 1
+        progress = done / updates
         for group in optimiser.param_groups:
             group["lr"] = RATE * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
         optimiser.zero_grad()
-        if (loss := objective(batches.pop(), progress)).requires_grad:
-            loss.backward()
-        _step(optimiser, weights, list(trained.values()), SPARSITY / math.sqrt(events))
-        if update * CHECKS // updates > (update - 1) * CHECKS // updates:
-            with torch.no_grad():
-                losses = validate()
-            # A later model has had the gentler steps, so an earlier one has to beat it clearly.
-            if best_losses is not None and _clearly_worse(losses, best_losses):
-                misses += 1
-            elif np.isfinite(losses).all():
-                best, misses = copy.deepcopy(module.state_dict()), 0
-                best_losses = losses if best_losses is None or losses.sum() < best_losses.sum() else best_losses
-            if misses >= PATIENCE and progress > 0.5:
-                break
+        if len(mine := batches[turn][team.rank :: team.size]) and (loss := objective(mine, progress)).requires_grad:
+            (loss * (len(mine) * team.size / len(batches[turn]))).backward()
+        team.share_gradients(parameters)
+        _step(optimiser, weights, parameters, lasso)
+        if done * CHECKS // updates > (done - 1) * CHECKS // updates:
+            with torch.no_grad():  # The team's mean, so that round-off cannot make one process stop alone.
+                best.consider(module, team.mean(torch.from_numpy(validate())))
+            done = updates if best.misses >= PATIENCE and progress > 0.5 else done
+        if checkpoint and not team.rank and (checkpoint.is_due or done == updates):
+            state: dict[str, Any] = {"module": module.state_dict(), "optimiser": optimiser.state_dict()}
+            checkpoint.write(state | {"best": vars(best), "done": done, "random": random.bit_generator.state})
         yield progress
-    if best is None:
+    if best.weights is None:
         raise ArithmeticError("Training never gave a finite held-out loss. Look for extreme values in the cohort.")
-    module.load_state_dict(best)
+    module.load_state_dict(best.weights)
+
+
+def _schedule(data: TrainingData) -> tuple[int, int]:
+    """The number of updates in an epoch, and in all."""
+    size = int(np.clip(min(len(data.train) // 8, 20_000 / data.mean_events), 4, 32))
+    per_epoch, events = math.ceil(len(data.train) / size), data.mean_events * len(data.train)
+    epochs = data.epochs or max(min(max(EPOCHS, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
+    per_epoch = math.ceil(per_epoch / np.clip(epochs * per_epoch / AMPLE_UPDATES, 1, data.team.size))
+    return per_epoch, math.ceil(epochs * per_epoch)
 
 
 @torch.no_grad()
@@ -77,42 +105,3 @@ def _step(
             weight.grad.add_(weight.sign(), alpha=lasso)
     if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
         optimiser.step()
-
-
-def _clearly_worse(losses: np.ndarray, reference: np.ndarray) -> bool:
-    gaps = losses - reference
-    return not gaps.mean() <= 1.5 * gaps.std() / math.sqrt(len(gaps))
-
-
-def run_jobs(jobs: Sequence[Job], label: str, device: torch.device) -> None:
-    """Run each job on a core of its own, so that results do not depend on how many cores there are."""
-    console, stop = Console(stderr=True), threading.Event()
-    bar = Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
-    task, done = bar.add_task(label, total=len(jobs)), [0.0] * len(jobs)
-
-    def work(index: int) -> None:
-        try:
-            with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
-                for share in jobs[index]:
-                    done[index] = share
-                    if stop.is_set():
-                        return
-                    bar.update(task, completed=sum(done))
-        except BaseException:
-            stop.set()
-            raise
-        done[index] = 1.0
-
-    _settle(device)
-    with bar, one_thread_each() as cores, ThreadPoolExecutor(cores) as pool:
-        try:
-            list(pool.map(work, range(len(jobs))))
-        finally:
-            stop.set()  # So that an interrupt does not wait for the other jobs.
-    _settle(device)
-
-
-def _settle(device: torch.device) -> None:
-    """Each job has its own stream, which does not wait for the others."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

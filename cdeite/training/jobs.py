@@ -1,0 +1,50 @@
+"""Run several pieces of training at once, under one progress bar."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from cdeite.training.team import under_torchrun
+from solvers.threads import one_thread_each
+
+Job = Iterator[float]  # Work that yields the share of it that is done.
+
+
+def run_jobs(jobs: Sequence[Job], label: str, device: torch.device) -> None:
+    """Run each job on a core of its own, so that results do not depend on how many cores there are."""
+    console, stop = Console(stderr=True), threading.Event()
+    bar = Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
+    task, done = bar.add_task(label, total=len(jobs)), [0.0] * len(jobs)
+
+    def work(index: int) -> None:
+        try:
+            with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext():
+                for share in jobs[index]:
+                    done[index] = share
+                    if stop.is_set():
+                        return
+                    bar.update(task, completed=sum(done))
+        except BaseException:
+            stop.set()
+            raise
+        done[index] = 1.0
+
+    alone = not under_torchrun()  # A team's processes must meet their jobs in one order.
+    _settle(device)
+    with bar, one_thread_each() as cores, ThreadPoolExecutor(cores if alone else 1) as pool:
+        try:
+            list(pool.map(work, range(len(jobs))))
+        finally:
+            stop.set()  # So that an interrupt does not wait for the other jobs.
+    _settle(device)
+
+
+def _settle(device: torch.device) -> None:
+    """Each job has its own stream, which does not wait for the others."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
