@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from irregular_data.errors import DataError, require_known
 from irregular_data.variables import Variable
@@ -14,7 +14,8 @@ from irregular_data.variables import Variable
 MAX_DOSES = 100_000
 
 
-class Order(NamedTuple):
+@dataclass(frozen=True)
+class Order:
     kind: str
     name: str
     value: float | str

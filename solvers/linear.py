@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from numba import njit
+from numba import njit, types
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-STATES = 16  # A constant, so that the filter's loops unroll into vector instructions.
+from solvers.vectors import kernel, loader, store, total
+
+STATES = 16  # A constant, so that a row of the covariance is one vector.
+MEAN, GAIN = STATES, STATES + 1
 OUTLIER = 4.0  # A reading moves the filter no further than one this many deviations away would.
 
 Array = np.ndarray
-compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
+compiled = njit(cache=True, nogil=True, error_model="numpy")
+row = loader(STATES, types.float64)  # The covariance shrinks by subtraction, which float32 would not survive.
 
 
 def scan(
@@ -94,7 +98,7 @@ class _Kalman(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(like.new_empty(like.shape) for like in (inputs[-1], inputs[-1], inputs[0], inputs[1]))
-        _filter(offsets.numpy(), _arrays(*inputs), _arrays(*outputs))
+        _filter(offsets.numpy(), Model(*_arrays(*inputs)), _arrays(*outputs))
         context.save_for_backward(offsets, *inputs)
         context.mark_non_differentiable(*outputs[2:])
         return outputs
@@ -104,98 +108,129 @@ class _Kalman(torch.autograd.Function):
     def backward(context: Any, d_expected: Tensor, d_variance: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         offsets, *inputs = context.saved_tensors
         gradients = [like.new_empty(like.shape) for like in inputs]
-        _filter_backward(offsets.numpy(), _arrays(*inputs), *_arrays(d_expected, d_variance), _arrays(*gradients))
+        _filter_backward(
+            offsets.numpy(),
+            Model(*_arrays(*inputs)),
+            d_expected.contiguous().numpy(),
+            d_variance.contiguous().numpy(),
+            Model(*_arrays(*gradients)),
+        )
         return None, *gradients
 
 
-@compiled
-def absorb(
-    mean: Array, cov: Array, stationary: Array, keep: Array, loading: Array, value: float, noise: float, gain: Array
-) -> tuple[float, float]:
-    """Move one subject's belief, in place, up to a reading and past it. `gain` gets cov · loading."""
-    expected, variance = 0.0, noise
+class Model(NamedTuple):
+    """The filter's inputs, or their gradients."""
+
+    mean: Array
+    covariance: Array
+    stationary: Array
+    keep: Array
+    loading: Array
+    value: Array
+    noise: Array
+
+
+@kernel
+def _absorb(model: Model, lane: int, k: int, before: Array, after: Array) -> tuple[float, float]:
+    """Move a belief up to reading k and past it. Its rows are the covariance's, then MEAN, then GAIN."""
+    stationary, a, h = model.stationary[lane], row(model.keep, k, 0), row(model.loading, k, 0)
+    mean, gain = a * row(before, MEAN, 0), 0.0 * h
     for i in range(STATES):
-        mean[i] *= keep[i]
-        total = 0.0
-        for j in range(STATES):
-            cov[i, j] = stationary[i, j] + keep[i] * keep[j] * (cov[i, j] - stationary[i, j])
-            total += cov[i, j] * loading[j]
-        gain[i] = total
-        expected += loading[i] * mean[i]
-        variance += loading[i] * total
-    limit = OUTLIER * np.sqrt(variance)
-    pull = min(max(value - expected, -limit), limit) / variance
+        settled = row(stationary, i, 0)
+        covariance = settled + model.keep[k, i] * a * (row(before, i, 0) - settled)
+        store(after, i, 0, covariance)
+        gain += model.loading[k, i] * covariance
+    expected, variance = total(h * mean), total(h * gain) + model.noise[k]
+    store(after, MEAN, 0, mean + gain * (_clipped(model.value[k] - expected, variance) / variance))
+    store(after, GAIN, 0, gain)
+    share = gain * (1 / variance)
     for i in range(STATES):
-        mean[i] += gain[i] * pull
-        share = gain[i] / variance
-        for j in range(STATES):
-            cov[i, j] -= share * gain[j]
+        store(after, i, 0, row(after, i, 0) - after[GAIN, i] * share)
     return expected, variance
 
 
+@kernel
+def _clipped(surprise: float, variance: float) -> float:
+    limit = OUTLIER * np.sqrt(variance)
+    return min(max(surprise, -limit), limit)
+
+
+@kernel
+def _begin(model: Model, lane: int, belief: Array) -> None:
+    for i in range(STATES):
+        store(belief, i, 0, row(model.covariance[lane], i, 0))
+    store(belief, MEAN, 0, row(model.mean, lane, 0))
+
+
 @compiled
-def _filter(offsets: Array, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
-    mean, cov, stationary, keep, loading, value, noise = inputs
-    expected, variance, final_mean, final_cov = outputs
-    gain = np.empty(STATES)
-    for lane in range(len(mean)):
-        m, p, s = mean[lane].astype(np.float64), cov[lane].astype(np.float64), stationary[lane]
+def _filter(offsets: Array, model: Model, outputs: tuple[Array, ...]) -> None:
+    expected, variance, final_mean, final_covariance = outputs
+    belief = np.empty((STATES + 2, STATES))
+    for lane in range(len(model.mean)):
+        _begin(model, lane, belief)
         for k in range(offsets[lane], offsets[lane + 1]):
-            expected[k], variance[k] = absorb(m, p, s, keep[k], loading[k], value[k], noise[k], gain)
-        final_mean[lane], final_cov[lane] = m, p
+            expected[k], variance[k] = _absorb(model, lane, k, belief, belief)
+        store(final_mean, lane, 0, row(belief, MEAN, 0))
+        for i in range(STATES):
+            store(final_covariance[lane], i, 0, row(belief, i, 0))
 
 
 @compiled
-def _filter_backward(
-    offsets: Array, inputs: tuple[Array, ...], d_expected: Array, d_variance: Array, gradients: tuple[Array, ...]
-) -> None:
-    mean, cov, stationary, keep, loading, value, noise = inputs
-    d_mean, d_cov, d_stationary, d_keep, d_loading, d_value, d_noise = gradients
+def _filter_backward(offsets: Array, model: Model, d_expected: Array, d_variance: Array, d: Model) -> None:
     longest = np.diff(offsets).max()
-    means, covs = np.empty((longest + 1, STATES)), np.empty((longest + 1, STATES, STATES))
-    gains, moments, d_gain = np.empty((longest, STATES)), np.empty((longest, 2)), np.empty(STATES)
-    for lane in range(len(mean)):
-        first, count, s = offsets[lane], offsets[lane + 1] - offsets[lane], stationary[lane]
-        means[0], covs[0] = mean[lane], cov[lane]
+    beliefs, moments = np.empty((longest + 1, STATES + 2, STATES)), np.empty((longest, 2))
+    d_belief, d_stationary = np.empty((STATES + 2, STATES)), np.empty((STATES, STATES))
+    for lane in range(len(model.mean)):
+        first, count = offsets[lane], offsets[lane + 1] - offsets[lane]
+        _begin(model, lane, beliefs[0])
         for n in range(count):
-            k = first + n
-            for i in range(STATES):
-                means[n + 1, i] = means[n, i]
-                for j in range(STATES):
-                    covs[n + 1, i, j] = covs[n, i, j]
-            moments[n] = absorb(means[n + 1], covs[n + 1], s, keep[k], loading[k], value[k], noise[k], gains[n])
-
-        # The covariance's gradient is kept symmetric, like the covariance.
-        d_m, d_p, d_s = np.zeros(STATES), np.zeros((STATES, STATES)), np.zeros((STATES, STATES))
+            moments[n, 0], moments[n, 1] = _absorb(model, lane, first + n, beliefs[n], beliefs[n + 1])
+        d_belief[:], d_stationary[:] = 0, 0
         for n in range(count - 1, -1, -1):
-            k, variance, p = first + n, moments[n, 1], covs[n]
-            a, h, gain = keep[k], loading[k], gains[n]
-            limit = OUTLIER * np.sqrt(variance)
-            surprise = min(max(value[k] - moments[n, 0], -limit), limit)
-            clipped, along, quadratic = abs(surprise) == limit, 0.0, 0.0
-            for i in range(STATES):
-                total = 0.0
-                for j in range(STATES):
-                    total += d_p[i, j] * gain[j]
-                d_gain[i] = (d_m[i] * surprise - 2 * total) / variance
-                along += d_m[i] * gain[i]
-                quadratic += total * gain[i]
-            d_value[k] = 0.0 if clipped else along / variance
-            by_variance = d_variance[k] + (quadratic - along * surprise * (0.5 if clipped else 1.0)) / variance**2
-            by_expected, d_noise[k] = d_expected[k] - d_value[k], by_variance
-            for i in range(STATES):
-                d_gain[i] += by_variance * h[i]
-            for i in range(STATES):
-                d_m[i] += by_expected * h[i]
-                by_loading, by_keep = 0.0, 0.0
-                for j in range(STATES):
-                    excess, both = p[i, j] - s[i, j], a[i] * a[j]
-                    by_cov = d_p[i, j] + 0.5 * (d_gain[i] * h[j] + h[i] * d_gain[j])
-                    by_loading += (s[i, j] + both * excess) * d_gain[j]
-                    by_keep += by_cov * excess * a[j]
-                    d_s[i, j] += by_cov * (1 - both)
-                    d_p[i, j] = by_cov * both
-                d_loading[k, i] = by_loading + by_variance * gain[i] + by_expected * a[i] * means[n, i]
-                d_keep[k, i] = 2 * by_keep + d_m[i] * means[n, i]
-                d_m[i] *= a[i]
-        d_mean[lane], d_cov[lane], d_stationary[lane] = d_m, d_p, d_s
+            k = first + n
+            outputs = (moments[n, 0], moments[n, 1], float(d_expected[k]), float(d_variance[k]))
+            _absorb_backward(model, d, lane, k, beliefs[n], beliefs[n + 1], outputs, d_belief, d_stationary)
+        store(d.mean, lane, 0, row(d_belief, MEAN, 0))
+        for i in range(STATES):
+            store(d.covariance[lane], i, 0, row(d_belief, i, 0))
+            store(d.stationary[lane], i, 0, row(d_stationary, i, 0))
+
+
+@kernel
+def _absorb_backward(
+    model: Model,
+    d: Model,
+    lane: int,
+    k: int,
+    before: Array,
+    after: Array,
+    outputs: tuple[float, float, float, float],
+    d_belief: Array,
+    d_stationary: Array,
+) -> None:
+    """Turn d_belief, the gradient after reading k, into that before it. Like the covariance, it stays symmetric."""
+    expected, variance, d_expected, d_variance = outputs
+    a, h, gain, d_mean = row(model.keep, k, 0), row(model.loading, k, 0), row(after, GAIN, 0), row(d_belief, MEAN, 0)
+    surprise, stationary = _clipped(model.value[k] - expected, variance), model.stationary[lane]
+    clipped, along, pulled = surprise != model.value[k] - expected, total(d_mean * gain), 0.0 * h
+    for i in range(STATES):
+        pulled += after[GAIN, i] * row(d_belief, i, 0)
+    by_value = 0.0 if clipped else along / variance
+    by_variance = d_variance + (total(pulled * gain) - along * surprise * (0.5 if clipped else 1.0)) / variance**2
+    by_gain = (d_mean * surprise - 2.0 * pulled) * (1 / variance) + by_variance * h
+    d.value[k], d.noise[k] = by_value, by_variance
+    d_mean += (d_expected - by_value) * h
+    store(d_belief, GAIN, 0, by_gain)
+    store(d_belief, MEAN, 0, a * d_mean)
+    by_loading = by_variance * gain + (d_expected - by_value) * a * row(before, MEAN, 0)
+    by_keep = d_mean * row(before, MEAN, 0)
+    for i in range(STATES):
+        settled, both = row(stationary, i, 0), model.keep[k, i] * a
+        excess = row(before, i, 0) - settled
+        by_covariance = row(d_belief, i, 0) + 0.5 * (d_belief[GAIN, i] * h + model.loading[k, i] * by_gain)
+        by_loading += d_belief[GAIN, i] * (settled + both * excess)
+        by_keep += 2.0 * model.keep[k, i] * by_covariance * excess
+        store(d_stationary, i, 0, row(d_stationary, i, 0) + by_covariance * (1.0 - both))
+        store(d_belief, i, 0, by_covariance * both)
+    store(d.loading, k, 0, by_loading)
+    store(d.keep, k, 0, by_keep)

@@ -53,7 +53,7 @@ def train(
     weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
     groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
     optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
-    shuffle, lasso = random.integers(1 << 62), SPARSITY / math.sqrt(data.mean_events * len(data.train))
+    shuffle, lasso = int(random.integers(1 << 62)), SPARSITY / math.sqrt(data.mean_events * len(data.train))
     checkpoint, best, done = data.checkpoints and Checkpoint(data.checkpoints, module), EarlyStopping(), 0
     if checkpoint and (saved := checkpoint.read()):
         module.load_state_dict(saved["module"])

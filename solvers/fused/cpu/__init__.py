@@ -13,10 +13,10 @@ from solvers.fused.cpu import sweeps
 from solvers.fused.cpu.flow import Adjoints, Flow, Stages
 from solvers.fused.cpu.jump import Readings
 from solvers.fused.cpu.layers import Filing, Network, Transposed
-from solvers.fused.cpu.vectors import LANES
 from solvers.fused.weights import Call, Weights
 from solvers.problem import Trajectory
 from solvers.threads import in_parallel, thread_count
+from solvers.vectors import LANES
 
 TILE = 32  # Subjects stepped together: enough to share each weight, few enough to stay in cache.
 

@@ -22,7 +22,7 @@ from solvers.fused.cpu.layers import (
     output_layer,
     output_layer_backward,
 )
-from solvers.fused.cpu.vectors import LANES, Vector, exp, expm1, if_less, inline, kernel, load, store
+from solvers.vectors import LANES, Vector, exp, expm1, if_less, inline, kernel, load, store
 
 
 class Flow(NamedTuple):

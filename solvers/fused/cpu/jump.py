@@ -22,7 +22,7 @@ from solvers.fused.cpu.layers import (
     output_layer,
     output_layer_backward,
 )
-from solvers.fused.cpu.vectors import LANES, clamp, if_less, inline, kernel, load, store, total
+from solvers.vectors import LANES, clamp, if_less, inline, kernel, load, store, total
 
 
 class Readings(NamedTuple):

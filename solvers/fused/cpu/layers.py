@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from solvers.fused.cpu.vectors import LANES, Vector, exp, if_less, inline, kernel, load, store, tanh
+from solvers.vectors import LANES, Vector, exp, if_less, inline, kernel, load, store, tanh
 
 Matrix = Float[np.ndarray, "rows columns"]
 Rows = Int[np.ndarray, " rows"]

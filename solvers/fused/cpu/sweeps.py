@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from solvers.fused.cpu.flow import Adjoints, Flow, Stages, flow_step, flow_step_backward
 from solvers.fused.cpu.jump import Readings, jump_step, jump_step_backward
 from solvers.fused.cpu.layers import Filing, Matrix, Network, Rows, Transposed
-from solvers.fused.cpu.vectors import LANES, entry, kernel, load, store
+from solvers.vectors import LANES, entry, kernel, load, store
 
 
 class FlowPart(NamedTuple):

@@ -18,26 +18,26 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 LANES = 32 if "+avx512f" in codegen.get_host_cpu_features() else 16
 
 Vector = Any  # Only compiled code holds one.
-intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic  # Callers leave out the first argument.
+Decorator = Callable[[Callable[..., Any]], Any]
+intrinsic: Decorator = extending.intrinsic  # Callers leave out the first argument.
 # Without Numba's runtime there is no reference counting, so kernels allocate nothing.
-OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "nogil": True}
-kernel: Callable[[Callable[..., Any]], Any] = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
-inline: Callable[[Callable[..., Any]], Any] = njit(
-    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS
-)
-entry: Callable[[Callable[..., Any]], Any] = njit(cache=True, no_cfunc_wrapper=True, **OPTIONS)
+OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+INNER: dict[str, Any] = OPTIONS | {"no_cpython_wrapper": True}
+kernel: Decorator = njit(**INNER)
+inline: Decorator = njit(forceinline=True, **INNER)
+entry: Decorator = njit(cache=True, **OPTIONS)
 
 
 class VectorType(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.lanes))
 
 
 def _first_vector(*kinds: Any) -> VectorType | None:
@@ -54,7 +54,7 @@ def _widen(context: Any, builder: Any, value: Any, kind: Any, target: VectorType
         return value
     blank = ir.Constant(context.get_value_type(target), ir.Undefined)
     first = builder.insert_element(blank, context.cast(builder, value, kind, target.dtype), ir.IntType(32)(0))
-    return _shuffle(builder, first, [0] * LANES)
+    return _shuffle(builder, first, [0] * target.lanes)
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
@@ -82,31 +82,38 @@ for _function, _instruction in (
     _define(_function, _instruction)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, values: Any, lanes: int) -> Any:
     kind = signature.args[0]
     array = context.make_array(kind)(context, builder, values[0])
     index = [context.cast(builder, values[i], signature.args[i], types.intp) for i in (1, 2)]
     pointer = cgutils.get_item_pointer(context, builder, kind, array, index)
-    return builder.bitcast(pointer, context.get_value_type(VectorType(kind.dtype)).as_pointer())
+    return builder.bitcast(pointer, context.get_value_type(VectorType(kind.dtype, lanes)).as_pointer())
 
 
-@intrinsic
-def load(_: Any, array: Any, row: Any, column: Any) -> Any:
-    """array[row, column : column + LANES]"""
+def loader(lanes: int, dtype: Any = None) -> Any:
+    """A function for array[row, column : column + lanes], widened to `dtype` if one is given."""
 
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4)
+    def load(_: Any, array: Any, row: Any, column: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            vector = builder.load(_address(context, builder, signature, values, lanes), align=4)
+            return builder.fpext(vector, context.get_value_type(signature.return_type))
 
-    return VectorType(array.dtype)(array, row, column), lower
+        return VectorType(dtype or array.dtype, lanes)(array, row, column), lower
+
+    return intrinsic(load)
+
+
+load = loader(LANES)
 
 
 @intrinsic
 def store(_: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
-    """array[row, column : column + LANES] = value"""
+    """Write a vector, or LANES copies of a number, from array[row, column] on."""
+    target = VectorType(array.dtype, getattr(value, "lanes", LANES))
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vector = _widen(context, builder, values[3], value, VectorType(array.dtype))
-        builder.store(vector, _address(context, builder, signature, values), align=4)
+        vector = builder.fptrunc(_widen(context, builder, values[3], value, target), context.get_value_type(target))
+        builder.store(vector, _address(context, builder, signature, values, target.lanes), align=4)
 
     return types.void(array, row, column, value), lower
 
@@ -125,7 +132,7 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        rest, half = values[0], LANES // 2
+        rest, half = values[0], vector.lanes // 2
         while half:
             halves = (_shuffle(builder, rest, list(range(first, first + half))) for first in (0, half))
             rest, half = builder.fadd(*halves), half // 2
