@@ -1,6 +1,7 @@
 """Solve a long control a window of steps at a time, keeping only what is asked for."""
 
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from solvers.choice import Solver
 from solvers.problem import Problem, Trajectory
 
 TAPED_STEPS = 256  # The most steps in a row whose activations the torch engine keeps.
-FUSED_FLOATS = {"cpu": 1 << 25, "cuda": 1 << 28}  # The most that a kernel keeps, in states' worth of floats.
+CPU_FLOATS = 1 << 25  # The most state that the CPU kernel keeps.
+GPU_BYTES_PER_FLOAT = 64  # Of the card's memory. A float of state stands for about 20 bytes of tape.
 
 
 class Run(NamedTuple):
@@ -54,12 +56,18 @@ def integrate(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Traj
 def _window(run: Run, z0: Tensor) -> int:
     control = run.problem.control
     if run.solver.fuses(run.problem, z0):
-        # The CPU kernel keeps a state per step. The GPU kernel also keeps one per term.
-        kept = control.steps + z0.is_cuda * (len(control.moves) + 2 * len(control.readings))
-        excess = kept * z0.shape[1] / FUSED_FLOATS[z0.device.type]
+        excess = control.steps * z0.shape[1] / CPU_FLOATS
+        if z0.is_cuda:  # That kernel also keeps a state's worth for each term.
+            kept = (control.steps + len(control.moves) + 2 * len(control.readings)) * z0.shape[1]
+            excess = kept * GPU_BYTES_PER_FLOAT / _gpu_memory(z0.device)
         return control.longest if excess <= 1 else max(8, int(control.steps / len(control) / excess))
     # A Hermite piece needs the step before it, which a window would cut off.
     return TAPED_STEPS if torch.is_grad_enabled() and run.solver.path != "hermite" else control.longest
+
+
+@cache
+def _gpu_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 def _piece(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:

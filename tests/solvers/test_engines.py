@@ -95,13 +95,21 @@ def test_batch_mates_change_nothing(random_problem):
     )
 
 
-@pytest.mark.parametrize("backend", ["fused", "torch"])
-def test_checkpoints_change_nothing(random_problem, backend, monkeypatch):
-    problem = random_problem(batch=6, **FULL)
+@pytest.mark.parametrize(
+    ("backend", "place", "tolerance"),
+    [
+        ("fused", {}, 1e-10),
+        ("torch", {}, 1e-10),
+        pytest.param("fused", {"device": "cuda", "dtype": torch.float32}, 1e-5, marks=pytest.mark.gpu),
+    ],
+)
+def test_checkpoints_change_nothing(random_problem, backend, place, tolerance, monkeypatch):
+    problem = random_problem(batch=6, **place, **FULL)
     reference = outputs_and_gradients(*problem, Solver(backend=backend))
     monkeypatch.setattr(windows, "TAPED_STEPS", 4)
-    monkeypatch.setitem(windows.FUSED_FLOATS, "cpu", 10)
-    assert_close(outputs_and_gradients(*problem, Solver(backend=backend)), reference, 1e-10)
+    monkeypatch.setattr(windows, "CPU_FLOATS", 10)
+    monkeypatch.setattr(windows, "GPU_BYTES_PER_FLOAT", 1e12)
+    assert_close(outputs_and_gradients(*problem, Solver(backend=backend)), reference, tolerance)
 
 
 @pytest.mark.parametrize(("backend", "steps"), [("fused", 20_000), ("torch", 3_000)])
