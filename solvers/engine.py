@@ -1,5 +1,6 @@
 """The torch engine: the definition of a solve, for any field on any device."""
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from solvers.problem import Field, Problem, Trajectory
 from solvers.schemes import Scheme
 
 State = Float[Tensor, "batch hidden"]
+_FORWARD_MODE = threading.Lock()  # Torch has one level of forward derivatives for all threads.
 
 
 class Step(NamedTuple):
@@ -83,7 +85,7 @@ def rosenbrock_step(field: Field, z: State, step: Step) -> State:
     identity = torch.eye(hidden, dtype=z.dtype, device=z.device)
     # One copy of the batch per direction. torch.func would be shorter, but cannot run under a checkpoint.
     copies = Step(step.dx.repeat(hidden, 1), step.given.repeat(hidden, 1), step.duration.repeat(hidden, 1), None)
-    with forward_ad.dual_level():
+    with _FORWARD_MODE, forward_ad.dual_level():
         nudged = forward_ad.make_dual(z.repeat(hidden, 1), identity.repeat_interleave(batch, 0))
         columns = forward_ad.unpack_dual(slope(field, nudged, copies) + 0 * nudged).tangent
     assert columns is not None

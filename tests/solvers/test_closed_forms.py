@@ -1,6 +1,7 @@
 """Solves against answers known in closed form, on every engine."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -135,6 +136,14 @@ def test_time_scales_far_apart_over_seconds_and_weeks(field, method):
     exact = torch.where(since[..., None] > 0, torch.exp(-since[..., None] * RATES), 0).sum(1)
     assert control.steps < 800
     np.testing.assert_allclose(solve(field, full(1, 0, 2), control, at=times, method=method).at[0], exact, atol=5e-3)
+
+
+def test_stiff_solves_can_run_in_several_threads():
+    def final(_):
+        return solve(torch.neg, full(1), schedule([1], step=0.01), method="rosenbrock").final.item()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(final, range(4))) == pytest.approx([math.exp(-1)] * 4, rel=1e-3)
 
 
 def test_work_grows_with_the_subjects_and_not_with_their_distinct_times():
