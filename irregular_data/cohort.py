@@ -20,6 +20,8 @@ from irregular_data.variables import Role, Variable
 if TYPE_CHECKING:
     import xarray as xr
 
+    from irregular_data.graph import Graph
+
 
 def offsets_of(counts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows+1"]:
     return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
@@ -55,6 +57,7 @@ class Cohort:
     audit: dict[str, int] = field(default_factory=dict)  # Rows merged or left out on reading, counted by cause.
     # What a stream needs to merge further rows alike: `ties`, `max_hold`, and the rates whose rows had `ends`.
     rules: dict[str, Any] = field(default_factory=dict)
+    graph: Graph | None = None  # Who affects whom.
 
     def __len__(self) -> int:
         return len(self.subjects)
@@ -95,6 +98,15 @@ class Cohort:
         from irregular_data.decision import locate
 
         return self.take(np.unique(locate(self, [ids] if np.isscalar(ids) else list(ids), "subset")))
+
+    def with_graph(self, edges: Any) -> Cohort:
+        """The cohort with a table of `source`, `target` and optionally `weight` and `time`. None removes its graph.
+
+        A source affects its target. A weight with a time holds from then until that pair's next row.
+        """
+        from irregular_data.readers.edges import read_edges
+
+        return replace(self, graph=None if edges is None else read_edges(edges, self))
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Cohort, Cohort]:
         """A random `fraction` of the persons, and the rest. Each part has at least one."""
@@ -144,6 +156,7 @@ class Cohort:
             last=self.last[positions],
             follow_up=None if self.follow_up is None else self.follow_up.iloc[positions].reset_index(drop=True),
             person=None if self.person is None else self.person[positions],
+            graph=self.graph and self.graph.among(positions, len(self)),
         )
 
     def where(self, keep: Bool[np.ndarray, " events"]) -> Cohort:

@@ -15,6 +15,7 @@ from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
 from irregular_data.files import atomic
+from irregular_data.graph import Graph
 from irregular_data.variables import Variable
 
 KEY, VERSION = "cdeite.cohort", 1
@@ -30,6 +31,8 @@ def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
         arrays[f"static/{name}"] = (column.cat.codes if categorical else column).to_numpy()
     if cohort.follow_up is not None:
         arrays |= {name: cohort.follow_up[name].to_numpy() for name in ("start", "stop", "reason")}
+    if cohort.graph is not None:
+        arrays |= {f"graph/{name}": column for name, column in cohort.graph._asdict().items()}
     header = {
         "version": VERSION,
         "variables": [asdict(variable) for variable in cohort.variables],
@@ -81,6 +84,8 @@ def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:
     if "start" in arrays:
         columns = {name: arrays.pop(name) for name in ("start", "stop", "reason")}
         arrays["follow_up"] = pd.DataFrame({name: pd.Series(one, dtype=one.dtype) for name, one in columns.items()})
+    if "graph/source" in arrays:
+        arrays["graph"] = Graph(*(arrays.pop(f"graph/{name}") for name in Graph._fields))
     return Cohort(
         variables=tuple(Variable(**one | {"categories": tuple(one["categories"])}) for one in header["variables"]),
         clock=Clock(**header["clock"]),

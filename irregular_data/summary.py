@@ -38,6 +38,9 @@ def summary(cohort: Cohort) -> str:
 
     if cohort.follow_up is not None and len(reasons := cohort.follow_up["reason"].value_counts()):
         lines.append("Follow-up ends: " + ", ".join(f"{reason} {count:,}" for reason, count in reasons[:8].items()))
+    if cohort.graph is not None:
+        change = ", changing in time" if cohort.graph.evolves else ""
+        lines.append(f"Graph of {cohort.graph.pair.max(initial=-1) + 1:,} directed edges{change}")
     if cohort.audit:
         lines += ["On reading:", *(f"  {cause}: {count:,}" for cause, count in cohort.audit.items())]
     return "\n".join(lines)

@@ -19,6 +19,7 @@ class Variable:
     kind: str
     categories: tuple[str, ...] = ()  # Sorted. A "choice" or "category" row's value indexes these.
     unit: str | None = None
+    relays: Role | None = None  # For a mean over a subject's neighbours, the role of what it averages.
 
     @property
     def holds(self) -> bool:

@@ -2,6 +2,7 @@
 
 from cdeite.datasets.feedback_loop import feedback
 from cdeite.datasets.intensive_care import icu
+from cdeite.datasets.networks import tumour_regions, vaccination
 from cdeite.datasets.ode_systems import cardiovascular, dexamethasone, pendulum
 from cdeite.datasets.rheumatology import outpatients
 from cdeite.datasets.simulation import Simulation
@@ -18,4 +19,6 @@ __all__ = [
     "outpatients",
     "pendulum",
     "tumour",
+    "tumour_regions",
+    "vaccination",
 ]

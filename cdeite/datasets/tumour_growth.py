@@ -81,14 +81,16 @@ class Growth:
         return np.clip(volume * (1 + growth - kill + noise), *self.limits), drug
 
     def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
-        subjects, asked = decision.cohort.subjects, _day(decision.at[:, None] + after)
+        subjects, asked = decision.cohort.subjects, day_of(decision.at[:, None] + after)
         days = asked.max(initial=0) + 1
         noise = self.noise(days)[:, subjects]
-        past_noise = noise * (np.arange(days)[:, None] < _day(decision.at))
+        past_noise = noise * (np.arange(days)[:, None] < day_of(decision.at))
         answers = []
         for plan in plans:
             course, doses = whole_course(decision, plan), np.zeros((days + 1, 2, len(subjects)))
-            np.add.at(doses, (_day(course["time"].to_numpy()), course["variable"] - 1, course["row"]), course["value"])
+            np.add.at(
+                doses, (day_of(course["time"].to_numpy()), course["variable"] - 1, course["row"]), course["value"]
+            )
             volumes, drug = [np.tile(self.tumours.first_volume[subjects], (2, 1))], np.zeros(len(subjects))
             for day in range(days - 1):
                 volume, drug = self.step(
@@ -99,6 +101,6 @@ class Growth:
         return answers
 
 
-def _day(time: Float[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
+def day_of(time: Float[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
     # The margin keeps a sum such as 0.1 + 2.9 on its intended day.
     return np.floor(time + 1e-9).astype(np.int64)
