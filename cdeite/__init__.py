@@ -8,10 +8,12 @@ from typing import Any
 
 _HOMES = {
     "cdeite.estimators.estimator": ["Estimator"],
-    "cdeite.estimators.presets": ["CFODE", "GCDE", "SCIPNet", "TECDE", "TESARCDE"],
+    "cdeite.estimators.presets": ["CAGODE", "CFGODE", "CFODE", "GCDE", "SCIPNet", "TECDE", "TESARCDE"],
+    "cdeite.estimators.spillover": ["graph_effects"],
     "cdeite.estimators.storage": ["load"],
     "cdeite.heads.epistemic": ["trim"],
     "cdeite.plotting": ["plot"],
+    "cdeite.plotting.graph": ["plot_graph"],
     "cdeite.reporting": ["report"],
     "irregular_data.cohort": ["Cohort"],
     "irregular_data.errors": ["DataError"],

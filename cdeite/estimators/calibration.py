@@ -11,6 +11,7 @@ from cdeite.models.ensemble import Ensemble
 from cdeite.training.data import TrainingData
 from irregular_data.decision import Decision
 from irregular_data.layout import starts
+from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
 
 LEVELS = np.array([0.5, 0.7, 0.8, 0.9, 0.95, 0.99])
@@ -56,7 +57,7 @@ class Calibration:
             targets = rows[found[exists]]
             after[:, outcome][exists], values[:, outcome][exists] = since[targets], scale.apply(cohort.value[targets])
 
-        decision = Decision(cohort, at)
+        decision = Decision(without_outcomes(cohort, at), at)  # No forecast is shown its neighbours' future.
         answers = forecast(
             ensemble, decision, [decision.treatments(Plan.observed(), horizon)], after.reshape(len(at), -1)
         )

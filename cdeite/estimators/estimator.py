@@ -17,11 +17,12 @@ import xarray as xr
 
 from cdeite.encoders import CDE, Encoder
 from cdeite.estimators.calibration import Calibration
+from cdeite.estimators.coupled import Coupled, couple, in_blocks
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.fitting import fit_ensemble, linear_steps, refine
 from cdeite.estimators.results import require_level
 from cdeite.estimators.transform import choose_scaling
-from cdeite.heads import GComputation, Head
+from cdeite.heads import GComputation, GraphCoupling, Head
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.linear_fit import linear_path_for
 from cdeite.models.linear_path import LinearPath
@@ -37,6 +38,7 @@ from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options
 from irregular_data.layout import Layout
+from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
 from irregular_data.scaling import Scaling
 from solvers.choice import Solver
@@ -95,7 +97,7 @@ class Estimator:
     @lists_options
     def fit(self, cohort: Cohort, *, checkpoint: str | PathLike[str] | None = None) -> Self:
         """With a `checkpoint` folder, the same call carries on from where a killed fit had got to."""
-        require_cohort(cohort)
+        require_cohort(cohort, takes_graph=self._coupling is not None)
         cohort, ends = followed(cohort)
         _require_learnable(cohort)
         layout, horizon = (
@@ -118,11 +120,16 @@ class Estimator:
         data = TrainingData(
             cohort, ends, layout, horizon / gap, self.solver, self.device, self.seed, self.epochs, team, stem
         )
+        if self._coupling:
+            data = in_blocks(data, self._coupling)
         heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(self.seed)
             layout = replace(layout, scaling=choose_scaling(data, linear_steps(data) // 4 + 1))
             data = replace(data, layout=layout)
+            if self._coupling:
+                data = couple(data)
+                cohort, layout = without_outcomes(data.cohort), data.layout
             for head in heads:
                 head.prepare(data)
             wants_linear = self._gcomputation is not None and self._gcomputation.linear
@@ -134,8 +141,13 @@ class Estimator:
         if linear_fit:
             run_jobs([refine(linear_fit, data)], "Refining", torch.device("cpu"))
         self.heads, self.horizon = heads, horizon
-        self._fitted = Fitted(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon)
+        self.adopt(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon)
         return self
+
+    def adopt(self, ensemble: Ensemble, calibration: Calibration, support: Support, horizon: float) -> None:
+        """Become fitted, with what a fit or a file gives."""
+        parts = (ensemble, calibration, support, horizon)
+        self._fitted = Coupled(*parts, self._coupling) if self._coupling else Fitted(*parts)
 
     def assemble(self, layout: Layout, linear: LinearPath | None) -> Ensemble:
         """Untrained networks of this estimator's shape."""
@@ -191,6 +203,8 @@ class Estimator:
 
     def stream(self, cohort: Cohort, **options: Any) -> Stream:
         """Follow these patients, and new ones, as their events arrive. `options` say how to read those events."""
+        if self._coupling:
+            raise DataError("A stream follows each subject alone, but this model couples them. Call predict instead.")
         return Stream(self.fitted, cohort, **options)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -212,6 +226,10 @@ class Estimator:
         if decoder is None or decoder.weights is None:
             raise DataError("This model has no weights. Fit it with a weighting head; a saved model keeps none.")
         return decoder.weights
+
+    @property
+    def _coupling(self) -> GraphCoupling | None:
+        return next((head for head in self.heads if isinstance(head, GraphCoupling)), None)
 
     @property
     def _gcomputation(self) -> GComputation | None:

@@ -89,6 +89,11 @@ def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:
     return plans
 
 
-def require_cohort(cohort: object) -> None:
+def require_cohort(cohort: object, takes_graph: bool = False) -> None:
     if not isinstance(cohort, Cohort):
         raise DataError(f"Expected a Cohort, but got a {type(cohort).__name__}. Read it with cdeite.read_events first.")
+    if cohort.graph is not None and not takes_graph:
+        raise DataError(
+            "This cohort has a graph, which would be ignored here. Only CFGODE, CAGODE and heads.GraphCoupling use "
+            "one; to treat subjects as independent, pass cohort.with_graph(None)."
+        )

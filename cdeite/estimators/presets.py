@@ -2,7 +2,7 @@
 
 import datetime
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 from cdeite import encoders, heads
 from cdeite.estimators.estimator import Estimator
@@ -77,3 +77,44 @@ class CFODE(Preset):
 
     def __init__(self, horizon: Horizon, *, divergence: float = 1e-4, **options: Any) -> None:
         super().__init__(heads.Epistemic(divergence), horizon, {"encoder": encoders.ODE(), **options})
+
+
+class GraphPreset(Preset):
+    """An estimator for a cohort with a graph.
+
+    Args:
+        training: "gcomputation", as in `GCDE`, or the papers' "balancing": a regression on the plan under
+            `heads.Balancing` and `heads.InterferenceBalancing` of this `strength`, which stays confounded.
+        sweeps: The most edges that an effect travels; see `heads.GraphCoupling`.
+    """
+
+    evolving: ClassVar[bool]
+
+    def __init__(
+        self,
+        horizon: Horizon,
+        *,
+        training: str = "gcomputation",
+        strength: float = 0.5,
+        sweeps: int = 4,
+        **options: Any,
+    ) -> None:
+        trainings: dict[str, list[heads.Head]] = {
+            "gcomputation": [heads.GComputation()],
+            "balancing": [heads.Balancing(strength), heads.InterferenceBalancing(strength)],
+        }
+        require_known("training", training, trainings)
+        super().__init__(heads.GraphCoupling(sweeps, self.evolving), horizon, options)
+        self.heads += trainings[training]
+
+
+class CFGODE(GraphPreset):
+    """After CF-GODE (Jiang and others, 2023): subjects on a fixed graph, who affect their neighbours."""
+
+    evolving = False
+
+
+class CAGODE(GraphPreset):
+    """After CAG-ODE (Huang and others, 2024): edges may change. A forecast holds those of the decision time."""
+
+    evolving = True

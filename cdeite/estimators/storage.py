@@ -16,7 +16,6 @@ from cdeite import encoders, heads
 from cdeite.estimators import presets
 from cdeite.estimators.calibration import Calibration
 from cdeite.estimators.estimator import Estimator
-from cdeite.estimators.fitted import Fitted
 from cdeite.models.linear_path import LinearPath
 from cdeite.support import Support
 from cdeite.training.data import TrainingData
@@ -94,7 +93,7 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
     support = Support.from_arrays(
         {name: array.numpy() for name, array in section("support.").items()}, layout.scaling, horizon
     )
-    model._fitted = Fitted(ensemble, Calibration(tensors["calibration"].numpy()), support, horizon)
+    model.adopt(ensemble, Calibration(tensors["calibration"].numpy()), support, horizon)
     return model
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from irregular_data.layout import Layout
+from irregular_data.variables import Role
 from solvers.control import Control, offsets_of
 from solvers.schedule import Kind
 
@@ -68,15 +69,17 @@ class Occurrences(NamedTuple):
     is_trial: Bool[Tensor, " instants"]  # Whether what happened at the instant itself is modelled.
 
 
-def treatments(layout: Layout, instants: Instants) -> Occurrences:
+def treatments(layout: Layout, instants: Instants, relays: Role | None = None) -> Occurrences:
     """Each bolus, and each change of a rate or a choice. The mark is the dose, or a category's number from 1.
 
     A treatment can be ordered at a record's start, at a visit, or along with an earlier treatment.
+    They are the subject's own, or with `relays` its neighbours'.
     """
     doses = instants.total(instants.control.moves.dense(layout.channels) * instants.is_dose[:, None])
     held = torch.stack([instants.inputs, instants.inputs.roll(-1, 0)])
     levels = [doses.new_zeros(2, len(instants), 0)]  # Before and after each instant.
     given = (slot for slot in layout.slots if slot.kind in (Kind.DOSE, Kind.INPUT))
+    given = (slot for slot in given if layout.scaling.variables[slot.variable].relays == relays)
     for _, (first, *others) in groupby(given, lambda slot: slot.variable):
         if first.kind == Kind.DOSE:
             level = torch.stack([torch.zeros_like(doses[:, 0]), doses[:, first.column]])

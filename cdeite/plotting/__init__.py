@@ -14,12 +14,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from cdeite.plotting.doses import dose_table, draw_doses, shown
-from cdeite.plotting.style import ALERT, FAINT, INK, colour, finish, labelled
+from cdeite.plotting.style import ALERT, FAINT, INK, colour, finish, labelled, save
 from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision
 from irregular_data.errors import DataError, require_known
-from irregular_data.files import atomic
 from irregular_data.variables import Variable
 
 __all__ = ["plot"]
@@ -86,11 +85,7 @@ def plot(
     panels[-1].set_xlabel(f"{time_unit.capitalize()}s from the decision")
     figure.suptitle(f"Subject {subject}", x=0.01, ha="left", fontweight="bold")
     figure.align_ylabels(strips)
-    finish(figure)
-    if path is not None:
-        with atomic(path) as temporary:
-            figure.savefig(temporary, format=temporary.suffix[1:] or "png")
-    return figure
+    return save(finish(figure), path)
 
 
 def _select(forecast: xr.Dataset, subject: Any, outcome: str | None) -> xr.Dataset:

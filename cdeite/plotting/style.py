@@ -1,9 +1,12 @@
 """The look that every figure shares. It is set on each figure, and leaves matplotlib's settings alone."""
 
+import os
+
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from irregular_data.files import atomic
 from irregular_data.variables import Variable
 
 INK, FAINT, ALERT = "#22272e", "#8c959f", "#b3261e"
@@ -33,4 +36,11 @@ def finish(figure: Figure) -> Figure:
     for text in figure.findobj(Text):
         text.set_parse_math(False)
         text.set_usetex(False)
+    return figure
+
+
+def save(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
+    if path is not None:
+        with atomic(path) as temporary:
+            figure.savefig(temporary, format=temporary.suffix[1:] or "png")
     return figure

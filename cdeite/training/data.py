@@ -38,6 +38,7 @@ class TrainingData:
     epochs: int | None = None
     team: Team = field(default_factory=Team)
     checkpoints: Path | None = None  # What the names of checkpoint files begin with.
+    blocks: Positions | None = None  # What is held out whole, if more than a person.
 
     @cached_property
     def persons(self) -> Positions:
@@ -51,9 +52,10 @@ class TrainingData:
         measured = np.logical_or.reduceat(
             np.append(self.cohort.variable < self.layout.outcomes, False), self.cohort.offsets[:-1]
         )
-        candidates = np.unique(self.persons[measured & (self.cohort.counts > 0)])
+        groups = self.persons if self.blocks is None else self.blocks
+        candidates = np.unique(groups[measured & (self.cohort.counts > 0)])
         count = min(max(round(HELD_OUT * len(candidates)), min(10, len(candidates) // 3), 1), MOST_HELD_OUT)
-        return np.isin(self.persons, np.random.default_rng(self.seed).permutation(candidates)[:count])
+        return np.isin(groups, np.random.default_rng(self.seed).permutation(candidates)[:count])
 
     @cached_property
     def train(self) -> Positions:

@@ -1,0 +1,47 @@
+"""Split a plan's effect into what a subject's own treatment does and what everyone else's does."""
+
+from dataclasses import replace
+from typing import Any
+
+import xarray as xr
+
+from cdeite.estimators.coupled import Coupled
+from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.results import require_level
+from cdeite.models.forecast import Forecast
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Plans
+from irregular_data.errors import DataError, lists_options
+
+WORLDS = [("plan", "plan"), ("plan", "versus"), ("versus", "versus")]  # What a subject follows, and the others.
+CONTRASTS = {"direct": [1, 2], "spillover": [0, 1], "total": [0, 2]}
+
+
+@lists_options
+def graph_effects(
+    model: Estimator,
+    cohort: Cohort,
+    plan: Plans,
+    *,
+    versus: Plans,
+    at: Any = None,
+    after: Any,
+    level: float = 0.9,
+    average: bool = False,
+) -> xr.Dataset:
+    """`model.effect`, or with `average` `model.average_effect`, with a leading dimension `effect`.
+
+    "direct" is this subject alone on `plan`, minus everyone on `versus`. "spillover" is everyone on `plan`, minus
+    this subject alone on it. "total" is their sum. So that one forecast serves all subjects, the echo of a
+    subject's own treatment, out to its neighbours' outcomes and back, is counted as spillover.
+    """
+    require_level(level)
+    if not isinstance(model, Estimator) or not isinstance(model.fitted, Coupled):
+        raise DataError(f"{model!r:.200} knows no graph. Fit CFGODE or CAGODE, or add heads.GraphCoupling().")
+    answer, results = model.fitted.cross(cohort, at, after, {"plan": plan, "versus": versus}, WORLDS), []
+    for worlds in CONTRASTS.values():
+        scores = {reason: score[:, worlds] if score.shape[1] > 1 else score for reason, score in answer.scores.items()}
+        both = replace(answer, forecast=Forecast(*(part.take(worlds, -3) for part in answer.forecast)), scores=scores)
+        results.append(both.average_effect(level) if average else both.effect(level))
+    flags = " | ".join(f"{name}: {result.attrs['flags']}" for name, result in zip(CONTRASTS, results, strict=True))
+    return xr.concat(results, "effect").assign_coords(effect=list(CONTRASTS)).assign_attrs(flags=flags)
