@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
+    "cdeite.choosing.aims": ["Aim"],
+    "cdeite.choosing.ranking": ["rank", "search"],
     "cdeite.estimators.estimator": ["Estimator"],
     "cdeite.estimators.presets": ["CAGODE", "CFGODE", "CFODE", "GCDE", "SCIPNet", "TECDE", "TESARCDE"],
     "cdeite.estimators.spillover": ["graph_effects"],
@@ -14,6 +16,7 @@ _HOMES = {
     "cdeite.heads.epistemic": ["trim"],
     "cdeite.plotting": ["plot"],
     "cdeite.plotting.graph": ["plot_graph"],
+    "cdeite.plotting.responses": ["plot_dose_response", "plot_timing"],
     "cdeite.reporting": ["report"],
     "irregular_data.cohort": ["Cohort"],
     "irregular_data.errors": ["DataError"],

@@ -5,16 +5,28 @@ or a DataArray over the dimensions named in `keep`. A NaN in the truth is a miss
 out; a NaN in the prediction makes the score NaN.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from irregular_data.errors import DataError, require_known
 
-__all__ = ["coverage", "normalised_rmse", "regret", "rmse", "root_pehe", "timing_accuracy", "treatment_accuracy"]
+__all__ = [
+    "auprc",
+    "auroc",
+    "calibration_error",
+    "coverage",
+    "normalised_rmse",
+    "regret",
+    "rmse",
+    "root_pehe",
+    "timing_accuracy",
+    "treatment_accuracy",
+]
 
 Result = xr.Dataset | xr.DataArray
 Score = float | xr.DataArray
@@ -105,6 +117,42 @@ def coverage(
     return _average(inside, target.notnull(), keep)
 
 
+def auroc(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
+    """The area under the ROC curve, of a binary outcome's `mean` against `draw`. NaN unless both classes occur."""
+    return _of_classes(roc_auc_score, predicted, truth, keep)
+
+
+def auprc(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
+    """As `auroc`, for the area under the precision-recall curve: the average precision."""
+    return _of_classes(average_precision_score, predicted, truth, keep)
+
+
+def calibration_error(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
+    """As `auroc`, for the mean gap between the forecast chance and the share of ones, by tenths of the forecasts."""
+
+    def gap(seen: np.ndarray, chance: np.ndarray) -> float:
+        tenth = np.quantile(chance, np.arange(1, 10) / 10).searchsorted(chance)
+        return abs(np.bincount(tenth, seen - chance)).sum() / len(seen)
+
+    return _of_classes(gap, predicted, truth, keep)
+
+
+def _of_classes(
+    score: Callable[[np.ndarray, np.ndarray], float], predicted: Result, truth: Result, keep: Keep
+) -> Score:
+    estimate, target = _aligned(predicted, _pick(truth, "draw"))
+    if len(others := np.setdiff1d(target.fillna(0), [0, 1])):
+        raise DataError(f"The truth holds {others[0]:g}, but this scores 0 and 1. Select a binary outcome.")
+
+    def one(seen: np.ndarray, chance: np.ndarray) -> float:
+        seen, chance = seen[~np.isnan(seen)], chance[~np.isnan(seen)]
+        return score(seen, chance) if len(np.unique(seen)) == 2 and np.isfinite(chance).all() else np.nan
+
+    keep, over = _divided(estimate, keep)
+    scores = xr.apply_ufunc(one, target.astype(float), estimate, input_core_dims=[over, over], vectorize=True)
+    return scores.transpose(*keep).rename(None) if keep else float(scores)
+
+
 def _pick(result: Result, name: str) -> xr.DataArray:
     if isinstance(result, xr.DataArray):
         return result
@@ -133,11 +181,16 @@ def _aligned(predicted: Result, truth: Result) -> tuple[xr.DataArray, xr.DataArr
     return estimate, target
 
 
-def _average(values: xr.DataArray, known: xr.DataArray, keep: Keep) -> Score:
+def _divided(values: xr.DataArray, keep: Keep) -> tuple[list[str], list[Hashable]]:
+    """The dimensions to keep, and the others."""
     keep = [keep] if isinstance(keep, str) else list(keep)
     for dimension in keep:
         require_known("dimension to keep", dimension, values.dims)
-    over = [dimension for dimension in values.dims if dimension not in keep]
+    return keep, [dimension for dimension in values.dims if dimension not in keep]
+
+
+def _average(values: xr.DataArray, known: xr.DataArray, keep: Keep) -> Score:
+    keep, over = _divided(values, keep)
     score = values.where(known, 0).sum(over, skipna=False) / known.sum(over)
     return score.transpose(*keep).rename(None) if keep else float(score)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,6 +29,18 @@ class Treatments(NamedTuple):
     variable: Int[np.ndarray, " events"]
     value: Float[np.ndarray, " events"]
     known_until: Float[np.ndarray, " subjects"]  # Finite where the plan is the record, which ends.
+
+    def take(self, subjects: Int[np.ndarray, " kept"]) -> Treatments:
+        counts = self.offsets[subjects + 1] - self.offsets[subjects]
+        rows = spans(self.offsets[subjects], counts)
+        return Treatments(
+            offsets_of(counts), self.time[rows], self.variable[rows], self.value[rows], self.known_until[subjects]
+        )
+
+    @classmethod
+    def join(cls, courses: Sequence[Treatments]) -> Treatments:
+        counts = np.concatenate([np.diff(course.offsets) for course in courses])
+        return cls(offsets_of(counts), *(np.concatenate([one[index] for one in courses]) for index in range(1, 5)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +101,7 @@ class Decision:
     def treatments(self, plans: Plans, until: float) -> Treatments:
         """What `plans` gives each subject up to `until`. Subjects that a mapping omits get `Plan()`."""
         cohort = self.cohort
-        distinct, which = self._assign(plans)
+        distinct, which = self.assign(plans)
         bases = np.array([plan.base for plan in distinct])[which]
         kinds = np.array([variable.kind for variable in cohort.variables])
 
@@ -129,7 +141,7 @@ class Decision:
             np.where(observed, record_ends - self.at, np.inf),
         )
 
-    def _assign(self, plans: Plans) -> tuple[list[Plan], Int[np.ndarray, " subjects"]]:
+    def assign(self, plans: Plans) -> tuple[list[Plan], Int[np.ndarray, " subjects"]]:
         """The distinct plans, and which one each subject gets."""
         if isinstance(plans, Plan):
             return [plans], np.zeros(len(self), np.int64)

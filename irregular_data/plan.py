@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Literal
 
+from irregular_data.conditions import Condition, parse
 from irregular_data.errors import DataError, require_known
-from irregular_data.variables import Variable
+from irregular_data.variables import Variable, dosed
 
 MAX_DOSES = 100_000
 
@@ -25,6 +26,21 @@ class Order:
     count: int | None = 1  # None repeats without end.
 
 
+class Rule(NamedTuple):
+    name: str
+    when: str
+    condition: Condition
+    value: float
+    otherwise: float | None
+    every: float
+
+    def require_possible(self, variables: Sequence[Variable]) -> None:
+        require_known("rate or bolus", self.name, dosed(variables))
+        numbers = [one.name for one in variables if one.role != "treatment" and not one.categories]
+        for name in self.condition.names:
+            require_known(f"numeric measurement in when={self.when!r}:", name, numbers)
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """What is given from the decision time on. Times count from then, in the cohort's time unit.
@@ -33,8 +49,9 @@ class Plan:
     immutable, and each order returns a new one.
     """
 
-    base: Literal["continue", "stop", "observed"] = "continue"
+    base: Literal["continue", "stop", "observed", "usual"] = "continue"
     orders: tuple[Order, ...] = ()
+    rules: tuple[Rule, ...] = ()
 
     @classmethod
     def stop(cls) -> Plan:
@@ -45,6 +62,11 @@ class Plan:
     def observed(cls) -> Plan:
         """What the record shows. A rate or choice ordered on top replaces the record's from its start."""
         return cls("observed")
+
+    @classmethod
+    def usual(cls) -> Plan:
+        """Care as in the training cohort. A treatment that an order or a rule names is taken out of it."""
+        return cls("usual")
 
     def rate(self, name: str, value: float, start: float = 0, stop: float | None = None) -> Plan:
         """Run `name` at `value`. The order that started last is in force, and its `stop` sets zero."""
@@ -70,8 +92,35 @@ class Plan:
         label = f"{float(category):.15g}" if isinstance(category, Real) else str(category)
         return self._with(Order("choice", name, label, float(start)))
 
+    def rule(self, name: str, when: str, value: float, otherwise: float | None = 0, every: float = 1) -> Plan:
+        """At 0, `every`, 2 `every`, ..., set the rate `name` to `value`, or give that bolus, if `when` holds.
+
+        `when` compares the latest measurements with numbers, as in "map < 65 and lactate > 2".
+        If it does not hold the dose is `otherwise`, and None leaves a rate as it is.
+        """
+        _require_amounts(name, value=value, otherwise=0 if otherwise is None else otherwise, every=every)
+        if every == 0:
+            raise DataError(f"The rule for {name!r} has every=0. Give the time between reviews.")
+        rule = Rule(name, when, parse(when), float(value), otherwise and float(otherwise), float(every))
+        return replace(self, rules=(*self.rules, rule))
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether its doses depend on measurements still to come."""
+        return bool(self.rules) or self.base == "usual"
+
+    @property
+    def fixed(self) -> Plan:
+        """The part that does not."""
+        return Plan("continue" if self.base == "usual" else self.base, self.orders)
+
     def events(self, variables: Sequence[Variable], until: float) -> list[tuple[float, int, float]]:
         """The orders as (time, position in `variables`, value), in time order, up to `until`."""
+        if self.adaptive:
+            raise DataError(
+                f"{self!r} depends on measurements still to come, and this estimator or simulator answers fixed "
+                "schedules only. Use GCDE, or order the doses with Plan.rate and Plan.bolus."
+            )
         positions = {variable.name: index for index, variable in enumerate(variables) if variable.role == "treatment"}
         events: dict[tuple[float, int], float] = {}
         orders = sorted(self.orders, key=lambda order: order.start)
@@ -102,6 +151,8 @@ class Plan:
             stop = "" if order.stop is None else f", stop={order.stop:g}"
             repeat = "" if order.every is None else f", every={order.every:g}, count={order.count}"
             text += f".{order.kind}({order.name!r}, {order.value!r}, {when}{stop}{repeat})"
+        for name, when, _, value, otherwise, every in self.rules:
+            text += f".rule({name!r}, when={when!r}, value={value!r}, otherwise={otherwise!r}, every={every:g})"
         return text
 
     def _with(self, order: Order) -> Plan:

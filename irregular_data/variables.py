@@ -1,5 +1,6 @@
 """What a cohort's variables are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,3 +26,8 @@ class Variable:
     def holds(self) -> bool:
         """Whether a row stays in force until the next."""
         return self.kind in ("rate", "choice")
+
+
+def dosed(variables: Sequence[Variable]) -> dict[str, str]:
+    """The treatments that have amounts, and their kinds."""
+    return {variable.name: variable.kind for variable in variables if variable.kind in ("rate", "bolus")}

@@ -39,6 +39,9 @@ def writer_for(output: Path, inputs: Sequence[Path]) -> Callable[[xr.Dataset], N
 
 
 def _rows(result: xr.Dataset) -> pd.DataFrame:
+    if "dose" in result:  # A column for each treatment.
+        doses = {f"dose_{name}": result["dose"].sel(treatment=name, drop=True) for name in result["treatment"].values}
+        result = result.drop_dims("treatment").assign(doses)
     labels = [*result["mean"].dims, "at"]
     return result.to_dataframe(result["mean"].dims).reset_index()[[*labels, *result.data_vars]]
 

@@ -21,8 +21,13 @@ if TYPE_CHECKING:
 SECTIONS = ("data", "model", "forecast", "plans")
 READERS = {name: f"read_{name}" for name in ("events", "visits", "nonmem", "mimic", "meds", "omop")}
 READERS["cohort"] = "load_cohort"
-BASES: dict[str, Callable[[], Plan]] = {"continue": Plan, "stop": Plan.stop, "observed": Plan.observed}
-ORDERS = [name for name in ("rate", "bolus", "choice", "rule") if hasattr(Plan, name)]
+BASES: dict[str, Callable[[], Plan]] = {
+    "continue": Plan,
+    "stop": Plan.stop,
+    "observed": Plan.observed,
+    "usual": Plan.usual,
+}
+ORDERS = ("rate", "bolus", "choice", "rule")
 
 
 @dataclass(frozen=True)

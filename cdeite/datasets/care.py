@@ -21,18 +21,22 @@ class Care:
     treat: Callable[[Chart, float], Sequence[Policy]]  # Each treatment's policy, at this confounding.
     confounding: float
     at_visits: bool = False  # Whether treatment is decided at each measurement, or has intensities of its own.
+    hazards: Callable[[Chart], dict[str, Values]] = lambda _: {}  # Of each event that ends follow-up.
+
+
+def chart_of(body: Physiology, latest: Float[np.ndarray, "variables rows"]) -> Chart:
+    return {variable.name: values for variable, values in zip(body.variables, latest, strict=True)}
 
 
 def run(
     body: Physiology, care: Care, traits: Traits, end: Values, rng: np.random.Generator, seed: int
 ) -> tuple[Recorder, KalmanOracle]:
-    """Measure everything at time 0, then follow each subject to its `end`."""
+    """Measure everything at time 0, then follow each subject to its `end`, or to an event before it."""
     ward = _Ward(body, care, traits, rng)
     rows, panels = np.arange(len(end)), max(care.panels) + 1
     ward.measure(rows, np.zeros(len(end)), np.ones((panels, len(end)), bool), np.zeros((panels, len(end))))
     while len(rows):
-        ward.step(rows, end[rows])
-        rows = rows[ward.now[rows] < end[rows]]
+        rows = ward.step(rows, end[rows])
     return ward.recorder, KalmanOracle(body, traits, seed, *map(np.concatenate, zip(*ward.hidden, strict=True)))
 
 
@@ -46,14 +50,18 @@ class _Ward:
         self.latest = np.full((len(body.variables), len(traits)), np.nan)
         self.hidden: list[tuple[Subjects, Values, Float[np.ndarray, "rows factors"]]] = []
 
-    def step(self, rows: Subjects, end: Values) -> None:
-        """Move each subject to its next event: the first of competing exponential clocks."""
+    def step(self, rows: Subjects, end: Values) -> Subjects:
+        """Move each subject to its next event, the first of competing exponential clocks. Returns those who stay."""
         start, watch = self.now[rows], self.care.watch(self._chart(rows))
         policies = [] if self.care.at_visits else self._policies(rows)
-        intensities = np.array(np.broadcast_arrays(*watch, *(policy.chance for _, policy, _ in policies)))
+        hazards = self.care.hazards(self._chart(rows))
+        chances = (policy.chance for _, policy, _ in policies)
+        intensities = np.array(np.broadcast_arrays(*watch, *chances, *hazards.values()))
         rings = start + self.rng.exponential(size=intensities.shape) / intensities
         self.now[rows] = stop = np.minimum(rings.min(axis=0), end)
-        fired = rings == stop
+        fired, events = np.split(rings == stop, [len(watch) + len(policies)])
+        for reason, happened in zip(hazards, events, strict=True):
+            self.recorder.leave(rows[happened], stop[happened], reason)
 
         shock = self.rng.normal(size=(len(rows), len(self.body.memory)))
         self.factors[rows] = self.body.drift(self.factors[rows], stop - start, shock)
@@ -62,6 +70,7 @@ class _Ward:
         for given, (variable, policy, reference) in zip(fired[len(watch) :], policies, strict=True):
             dose = np.where(given, policy.dose.draw(self.rng, len(rows)), np.nan)
             self._give(rows, start, variable, dose, policy, reference)
+        return rows[(stop < end) & ~events.any(axis=0)]
 
     def measure(
         self,
@@ -95,7 +104,7 @@ class _Ward:
         self.latest[variable, rows] = np.where(np.isnan(value), self.latest[variable, rows], value)
 
     def _chart(self, rows: Subjects) -> Chart:
-        return {variable.name: self.latest[index, rows] for index, variable in enumerate(self.body.variables)}
+        return chart_of(self.body, self.latest[:, rows])
 
     def _policies(self, rows: Subjects) -> list[tuple[int, Policy, Policy]]:
         """Each treatment's position, its policy, and its policy without confounding."""

@@ -1,5 +1,6 @@
 """Blood pressure in shock, under a titrated vasopressor and fluid boluses."""
 
+from dataclasses import replace
 from functools import partial
 from math import inf
 
@@ -8,6 +9,7 @@ import pandas as pd
 from scipy.special import expit
 
 from cdeite.datasets.care import Care, Chart, run
+from cdeite.datasets.courses import CourseOracle
 from cdeite.datasets.physiology import Physiology, Unpacked
 from cdeite.datasets.policy import Amount, Policy, Values
 from cdeite.datasets.simulation import Simulation, generator
@@ -32,12 +34,20 @@ PLANS = {
 
 
 def icu(
-    subjects: int, *, seed: int = 0, confounding: float = 1.0, effect: float = 1.0, informativeness: float = 1.0
+    subjects: int,
+    *,
+    seed: int = 0,
+    confounding: float = 1.0,
+    effect: float = 1.0,
+    informativeness: float = 1.0,
+    events: bool = False,
+    binary: bool = False,
 ) -> Simulation:
     """Stays of about a day, in hours. The oracle's `mean` is exact given the recorded history.
 
     Low pressure and high lactate bring more treatment (`confounding`) and more measurements (`informativeness`);
-    0 turns either off. `effect` scales all that the drugs do.
+    0 turns either off. `effect` scales all that the drugs do. With `events` a stay may end in death or
+    discharge, and with `binary` low urine output is a second outcome.
     """
     rng = generator(subjects, seed, confounding=confounding, effect=effect, informativeness=informativeness)
     age, diagnosis = rng.normal(65, 13, subjects).clip(18, 95).round(), rng.choice(3, subjects, p=[0.25, 0.45, 0.3])
@@ -52,9 +62,35 @@ def icu(
         signals=partial(_signals, effect),
     )
     care = Care((0, 0, 1), partial(_watch, informativeness), _treat, confounding)
+    if events:
+        care = replace(care, hazards=_hazards)
+    if binary:
+        body, care = _with_oliguria(body), replace(care, panels=(0, *care.panels))
     recorder, oracle = run(body, care, np.c_[(age - 65) / 13, diagnosis == 0, diagnosis == 1], end, rng, seed)
     static = {"age": age, "diagnosis": pd.Categorical.from_codes(diagnosis, DIAGNOSES)}
-    return recorder.finish(static, end, at, 6.0, dict(PLANS), oracle)
+    simulation = recorder.finish(static, end, at, 6.0, dict(PLANS), oracle)
+    return replace(simulation, courses=CourseOracle(oracle, care, ["death", "discharge"] if events else []))
+
+
+def _with_oliguria(body: Physiology) -> Physiology:
+    """It is 1 if a noisy sign of low pressure and dryness is above zero."""
+
+    def signals(factors: Unpacked, exposure: Unpacked, traits: Unpacked) -> list[Values]:
+        pressure, *others = body.signals(factors, exposure, traits)
+        return [pressure, (70 - pressure) / 8 + 0.5 * factors[1], *others]
+
+    first, *rest = body.variables
+    variables = (first, Variable("oliguria", "outcome", "binary"), *rest)
+    return replace(
+        body, variables=variables, noise=(3, 1, 4, 0.12), in_logs=(False, False, False, True), signals=signals
+    )
+
+
+def _hazards(chart: Chart) -> dict[str, Values]:
+    """Low pressure and high lactate kill, as do high rates. Those who are well and off the pressor go home."""
+    worry, rate = _worry(chart), np.nan_to_num(chart["norepinephrine"])
+    death = 0.002 + 0.2 * expit(1.2 * worry - 1.5) + 0.1 * rate**2
+    return {"death": death, "discharge": 0.04 * expit(-worry - 1) * np.exp(-5 * rate)}
 
 
 def _signals(effect: float, factors: Unpacked, exposure: Unpacked, traits: Unpacked) -> list[Values]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.special import ndtr
 
 from cdeite.datasets.kinetics import SITE, Drugs, Kinetics, walk
 from cdeite.datasets.simulation import After, Answer, shocks
@@ -64,7 +65,18 @@ class Physiology:
         return signal[..., :-1, :] - signal[..., -1:, :]
 
     def reading(self, factors: Factors, exposure: Exposure, traits: Traits, shock: Readings) -> Readings:
-        return self.from_logs(self.signal(factors, exposure, traits) + shock * self.noise)
+        values = self.signal(factors, exposure, traits) + shock * self.noise
+        return np.where(self.is_binary, values > 0, self.from_logs(values))
+
+    @cached_property
+    def is_binary(self) -> list[bool]:
+        """Such a variable shows only whether its noisy signal is above zero."""
+        return [variable.kind == "binary" for variable in self.variables[: len(self.noise)]]
+
+    def expected(self, signal: Readings, variance: Readings) -> Readings:
+        """The mean of a reading whose noisy signal is Gaussian."""
+        chance = ndtr(signal / np.sqrt(variance))
+        return np.where(self.is_binary, chance, self.from_logs(signal + variance / 2 * self.in_logs))
 
     def from_logs(self, values: Readings) -> Readings:
         return np.exp(values, out=values.copy(), where=self.in_logs)
@@ -94,7 +106,7 @@ class KalmanOracle:
             exposure = body.kinetics.exposure(drugs, plan, after)
             loading = body.loading(exposure, traits)
             variance = (loading * (covariance @ loading)).sum(axis=-2) + np.square(body.noise)
-            expected = body.from_logs(body.signal(mean, exposure, traits) + variance / 2 * body.in_logs)
+            expected = body.expected(body.signal(mean, exposure, traits), variance)
             draw = body.reading(factors, exposure, traits, shock[..., len(body.memory) :])
             answers.append(np.stack([expected, draw])[..., : len(decision.cohort.names("outcome"))])
         return answers
@@ -113,7 +125,8 @@ class KalmanOracle:
             mean[rows], covariance[rows] = body.forget(mean[rows], covariance[rows], elapsed)
             drugs[rows] = body.kinetics.give(body.kinetics.flow(drugs[rows], elapsed), variable, value)
 
-            measured = variable < len(body.noise)
+            # A binary reading would make the belief not Gaussian, so the oracle does without it.
+            measured = np.isin(variable, np.flatnonzero(np.logical_not(body.is_binary)))
             rows, variable, value = rows[measured], variable[measured], value[measured]
             given, each = (drugs[rows, :, SITE], self.traits[history.subjects[rows]]), np.arange(len(rows))
             surprise = np.log(value, out=value, where=np.array(body.in_logs)[variable])

@@ -41,6 +41,10 @@ class Recorder:
     def __init__(self, variables: tuple[Variable, ...], time_unit: str) -> None:
         self.variables, self.clock = variables, Clock(time_unit)
         self.events, self.propensity, self.intensity = Table(), Table(), Table()
+        self.endings: list[tuple[Subjects, Values, str]] = []
+
+    def leave(self, subject: Subjects, time: Values, reason: str) -> None:
+        self.endings.append((subject, time, reason))
 
     def measure(
         self, subject: Subjects, start: Times, stop: Times, variable: int, value: Values, intensity: Times
@@ -78,7 +82,10 @@ class Recorder:
     def finish(
         self, static: Mapping[str, Any], end: Values, at: Values, horizon: float, plans: dict[str, Plan], oracle: Oracle
     ) -> Simulation:
-        """Follow-up runs from 0 to `end`. The cohort declares every variable and category, however small it is."""
+        """Follow-up runs from 0 to `end` or an event. The cohort declares every variable and category."""
+        end, reasons = end.astype(float), np.full(len(end), None)
+        for subject, time, reason in self.endings:
+            end[subject], reasons[subject] = time, reason
         events, subjects = self.events.by_subject("time"), np.arange(len(end))
         offsets = offsets_of(np.bincount(events["subject"], minlength=len(end)))
         cohort = Cohort(
@@ -91,7 +98,7 @@ class Recorder:
             value=events["value"],
             static=pd.DataFrame(static, index=pd.RangeIndex(len(end))),
             last=events["time"][offsets[1:] - 1].astype(float),
-            follow_up=pd.DataFrame({"start": 0.0, "stop": end, "reason": None}),
+            follow_up=pd.DataFrame({"start": 0.0, "stop": end, "reason": pd.Series(reasons, dtype=object)}),
         )
         decisions = dict(zip(subjects[at < end].tolist(), at[at < end].tolist(), strict=True))
         propensity, intensity = self._frame(self.propensity), self._frame(self.intensity)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import xarray as xr
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from irregular_data.bedside import is_adaptive
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans, Treatments, locate
 from irregular_data.errors import DataError, require_known
@@ -20,6 +21,12 @@ from irregular_data.plan import Plan
 After = Float[np.ndarray, " after"]
 Answer = Float[np.ndarray, "2 subjects after outcomes"]  # The mean, then a draw.
 Oracle = Callable[[Decision, Sequence[Treatments], After], list[Answer]]  # An answer for each plan.
+
+
+class Courses(Protocol):
+    events: list[str]
+
+    def __call__(self, decision: Decision, plans: Plans, after: After) -> xr.Dataset: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +44,7 @@ class Simulation:
     propensity: pd.DataFrame
     intensity: pd.DataFrame
     oracle: Oracle
+    courses: Courses | None = None  # An oracle that simulates, for plans that adapt and for events.
 
     def __repr__(self) -> str:
         size = f"{len(self.cohort):,} subjects, {len(self.cohort.time):,} events"
@@ -71,6 +79,9 @@ class Simulation:
         times = np.array([self.cohort.clock.duration(time, "after") for time in (after if np.ndim(after) else [after])])
         if not len(times):
             raise DataError("after is empty. Give at least one time.")
+        if self.courses and (self.courses.events or any(map(is_adaptive, plans.values()))):
+            answers = [self.courses(decision, plan, times).expand_dims(plan=[name]) for name, plan in plans.items()]
+            return xr.concat(answers, "plan").transpose("subject", "plan", "after", ...)
         courses = [decision.treatments(plan, times.max()) for plan in plans.values()]
         mean, draw = np.stack(self.oracle(decision, courses, times), axis=2)
         coords = {

@@ -21,12 +21,14 @@ from cdeite.estimators.coupled import Coupled, couple, in_blocks
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.fitting import fit_ensemble, linear_steps, refine
 from cdeite.estimators.results import require_level
+from cdeite.estimators.survival import survival
 from cdeite.estimators.transform import choose_scaling
 from cdeite.heads import GComputation, GraphCoupling, Head
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.linear_fit import linear_path_for
 from cdeite.models.linear_path import LinearPath
 from cdeite.models.network import Decoder, Network
+from cdeite.rollouts.followers import choose_events, fit_followers
 from cdeite.streaming import Stream
 from cdeite.support import Support
 from cdeite.training.checkpoints import checkpoint_stem, fingerprint
@@ -57,6 +59,8 @@ class Estimator:
         solver: A scheme's name, or a `Solver`.
         networks: The size of the ensemble, whose disagreement gives the intervals for means and effects.
         epochs: Passes over the cohort. By default they depend on its size.
+        events: The reasons for ending follow-up that are events, and not censoring. By default, death and discharge.
+        usual_care: Also learn how the cohort was treated, for `Plan.usual()`.
     """
 
     @lists_options
@@ -71,6 +75,8 @@ class Estimator:
         solver: str | Solver = "midpoint",
         networks: int = 4,
         epochs: int | None = None,
+        events: Sequence[str] | None = None,
+        usual_care: bool = False,
     ) -> None:
         if not Clock("second").duration(horizon, "horizon"):
             raise DataError("horizon=0 leaves nothing to forecast. Give the furthest time you will ask about.")
@@ -88,6 +94,10 @@ class Estimator:
             raise DataError(f"{clash[0]!r} acts on the regression that GComputation replaces. Leave out one of them.")
         self.horizon, self.seed, self.networks, self.epochs = horizon, int(seed), int(networks), epochs and int(epochs)
         self.device, self.solver = _available(device), Solver(solver) if isinstance(solver, str) else solver
+        self.events = None if events is None else list(dict.fromkeys([events] if np.ndim(events) == 0 else events))
+        self.usual_care = bool(usual_care)
+        if (self.events or usual_care) and not self._simulates:
+            raise DataError("events and usual_care need simulated courses, which this estimator lacks. Use GCDE.")
         self._fitted: Fitted | None = None
 
     def __repr__(self) -> str:
@@ -100,6 +110,7 @@ class Estimator:
         require_cohort(cohort, takes_graph=self._coupling is not None)
         cohort, ends = followed(cohort)
         _require_learnable(cohort)
+        events, unstated = choose_events(cohort, self.events, self._simulates)
         layout, horizon = (
             Layout(Scaling.of(cohort), self.encoder.infused),
             cohort.clock.duration(self.horizon, "horizon"),
@@ -140,14 +151,18 @@ class Estimator:
         calibration = Calibration.fit(ensemble, data)
         if linear_fit:
             run_jobs([refine(linear_fit, data)], "Refining", torch.device("cpu"))
+        if self._simulates:
+            fit_followers(ensemble, data, events, self.usual_care)
         self.heads, self.horizon = heads, horizon
-        self.adopt(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon)
+        self.adopt(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon, unstated)
         return self
 
-    def adopt(self, ensemble: Ensemble, calibration: Calibration, support: Support, horizon: float) -> None:
+    def adopt(
+        self, ensemble: Ensemble, calibration: Calibration, support: Support, horizon: float, unstated: Sequence[str]
+    ) -> None:
         """Become fitted, with what a fit or a file gives."""
         parts = (ensemble, calibration, support, horizon)
-        self._fitted = Coupled(*parts, self._coupling) if self._coupling else Fitted(*parts)
+        self._fitted = Coupled(*parts, self._coupling) if self._coupling else Fitted(*parts, unstated=tuple(unstated))
 
     def assemble(self, layout: Layout, linear: LinearPath | None) -> Ensemble:
         """Untrained networks of this estimator's shape."""
@@ -194,6 +209,26 @@ class Estimator:
         return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).average_effect(level)
 
     @lists_options
+    def survival(
+        self,
+        cohort: Cohort,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        level: float = 0.9,
+    ) -> xr.Dataset:
+        """Each event's cumulative incidence, the chance of no event, and the restricted mean time without one."""
+        return survival(self.fitted, cohort, at, after, named(plans), level)
+
+    @lists_options
+    def survival_effect(
+        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    ) -> xr.Dataset:
+        """`survival` under `plan` minus that under `versus`."""
+        return survival(self.fitted, cohort, at, after, {"plan": plan, "versus": versus}, level, contrast=True)
+
+    @lists_options
     def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
         """The first network's latent state at the decision time, over (subject, unit)."""
         decision, network = self.fitted.decide(cohort, at), self.fitted.ensemble.networks[0]
@@ -226,6 +261,11 @@ class Estimator:
         if decoder is None or decoder.weights is None:
             raise DataError("This model has no weights. Fit it with a weighting head; a saved model keeps none.")
         return decoder.weights
+
+    @property
+    def _simulates(self) -> bool:
+        """Whether it can roll one subject forward alone, as rules and events need."""
+        return self._gcomputation is not None and self._coupling is None
 
     @property
     def _coupling(self) -> GraphCoupling | None:

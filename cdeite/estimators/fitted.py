@@ -1,7 +1,7 @@
 """What a fit leaves behind, and how it answers a question."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -12,7 +12,10 @@ from cdeite.estimators.calibration import Calibration
 from cdeite.estimators.forecasting import Encode, chunks, forecast, join
 from cdeite.estimators.results import Answer
 from cdeite.models.ensemble import Ensemble
+from cdeite.rollouts.answers import Simulator, joined
+from cdeite.rollouts.risks import risks_of
 from cdeite.support import Summary, Support
+from irregular_data.bedside import is_adaptive
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans
@@ -29,6 +32,13 @@ class Fitted:
     calibration: Calibration
     support: Support
     horizon: float  # In the training cohort's time unit.
+    # Reasons for ending follow-up that were taken for censoring by default.
+    unstated: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def events(self) -> list[str]:
+        risks = risks_of(self.ensemble)
+        return risks.events if risks else []
 
     @property
     def scaling(self) -> Scaling:
@@ -59,10 +69,10 @@ class Fitted:
         decision, parts = self.decide(cohort, at), []
         for subjects in chunks(decision.cohort.counts, CHUNK_EVENTS):
             answer = self.respond(decision.take(subjects), after, plans)
-            parts.append((answer.forecast, answer.scores))
-        forecasts, scores = zip(*parts, strict=True)
-        joined = {reason: np.concatenate([part[reason] for part in scores]) for reason in scores[0]}
-        return replace(answer, decision=decision, forecast=join(forecasts, -4), scores=joined)
+            parts.append((answer.forecast, answer.scores, answer.extras))
+        forecasts, scores, extras = zip(*parts, strict=True)
+        whole = replace(answer, decision=decision, forecast=join(forecasts, -4))
+        return replace(whole, scores=joined(scores), extras=joined(extras))
 
     def respond(
         self,
@@ -75,10 +85,15 @@ class Fitted:
         """A stream gives `encode` and `summary`, since its decision holds only the end of each record."""
         cohort = decision.cohort
         times = self.times(after, cohort.clock)
+        question = (self.scaling, decision, plans, times, self.horizon_in(cohort.time_unit))
+        summary, risks = summary or self.support.summarise(decision), risks_of(self.ensemble)
+        rolls_itself = self.ensemble.networks[0].decoder is None
+        if rolls_itself and ((risks and risks.weights.numel()) or any(map(is_adaptive, plans.values()))):
+            simulator = Simulator(self.ensemble, self.support, decision, summary, times)
+            return Answer(*question, *simulator.answer(plans, encode), self.events)
         courses = [decision.treatments(plan, times.max()) for plan in plans.values()]
         forecasts = forecast(self.ensemble, decision, courses, np.tile(times, (len(decision), 1)), encode)
-        scores = self.support.judge(summary or self.support.summarise(decision), courses, times, cohort.time_unit)
-        return Answer(self.scaling, decision, plans, times, self.horizon_in(cohort.time_unit), forecasts, scores)
+        return Answer(*question, forecasts, self.support.judge(summary, courses, times, cohort.time_unit))
 
 
 def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:

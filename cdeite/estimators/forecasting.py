@@ -9,7 +9,7 @@ from jaxtyping import Float
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import Forecast, Future, State
 from cdeite.models.visits import DIGITS
-from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Treatments
 from solvers.threads import one_thread_each
 
@@ -37,7 +37,7 @@ def forecast(
         states = encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, at))
         together = max(1, int(budget / (len(subjects) * (span + after.shape[1]))))
         groups = [
-            [_take(course, subjects) for course in courses[first : first + together]]
+            [course.take(subjects) for course in courses[first : first + together]]
             for first in range(0, len(courses), together)
         ]
         return join([forecast_from(ensemble, states, part, group, after[subjects]) for group in groups], -3)
@@ -59,24 +59,14 @@ def forecast_from(
     """Forecast from the members' states. The cohort gives only ids, static features and the time unit."""
     layout, plans = ensemble.layout, len(courses)
     unit, owner = layout.scaling.per_model_time(cohort.time_unit), np.tile(np.arange(len(cohort)), plans)
-    counts = np.concatenate([np.diff(course.offsets) for course in courses])
-    rows = Treatments(
-        offsets_of(counts), *(np.concatenate([course[index] for course in courses]) for index in range(1, 5))
-    )
+    rows = Treatments.join(courses)
+    counts = np.diff(rows.offsets)
     times = (after / unit).round(DIGITS)[owner]
     events = layout.events(rows, np.minimum((rows.time / unit).round(DIGITS), times.max(1).repeat(counts)))
     future = Future(layout, events, times, owner, layout.scaling.encode_static(cohort)[owner], cohort.subjects[owner])
     parts = ensemble.forecast(states, future)
     return Forecast(
         *(part.reshape(*part.shape[:-3], plans, len(cohort), *part.shape[-2:]).swapaxes(-4, -3) for part in parts)
-    )
-
-
-def _take(course: Treatments, subjects: np.ndarray) -> Treatments:
-    counts = course.offsets[subjects + 1] - course.offsets[subjects]
-    rows = spans(course.offsets[subjects], counts)
-    return Treatments(
-        offsets_of(counts), course.time[rows], course.variable[rows], course.value[rows], course.known_until[subjects]
     )
 
 

@@ -1,8 +1,8 @@
 """Forecasts, effects and average effects as labelled datasets, with their intervals and flags."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -10,19 +10,29 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
+from scipy.special import expit, logit
 
 from cdeite.estimators.calibration import Calibration, gaussian_width
 from cdeite.models.forecast import Forecast
 from cdeite.support import THRESHOLD
+from irregular_data.bedside import is_adaptive
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
 from irregular_data.scaling import Scaling
+from irregular_data.variables import dosed
 
 DIMENSIONS = ("subject", "plan", "after", "outcome")
 UNSURE = 0.5  # Doubt about a mean is a flag beyond this share of the outcome's spread in the cohort.
 FLAGGED_SHARE = 0.2  # An average is flagged if more than this share of its subjects are.
 Table = Float[np.ndarray, "subjects plans after outcomes"]
+
+
+def around_chance(chance: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An interval that is even in log odds, and so stays between 0 and 1."""
+    inside = chance.clip(1e-12, 1 - 1e-12)
+    reach = reach / (inside * (1 - inside))
+    return np.minimum(expit(logit(inside) - reach), chance), np.maximum(expit(logit(inside) + reach), chance)
 
 
 def require_level(level: object) -> None:
@@ -39,12 +49,14 @@ class Answer:
     horizon: float
     forecast: Forecast
     scores: dict[str, np.ndarray]  # For each reason to doubt: (subjects, plans, after), or what broadcasts to it.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # From rollouts: each "dose" and "fate".
+    events: Sequence[str] = ()
 
     def prediction(self, level: float, calibration: Calibration) -> xr.Dataset:
         mean, centre, variance, _ = self.forecast
         reach = calibration.width(level, self.after / self.horizon) * np.sqrt(variance)
-        mean_lower, mean_upper = self._around(mean, gaussian_width(level) * self._doubt)
-        support, reason = self._flags
+        mean_lower, mean_upper = self._around(mean, mean_reach := gaussian_width(level) * self._doubt)
+        support, reason = self.flags
         values = {
             "mean": self._feasible(mean),
             "lower": self._feasible(self._in_units(centre - reach)),
@@ -55,23 +67,41 @@ class Answer:
             "flagged": support < THRESHOLD,
             "reason": reason,
         }
-        shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan)}
+        if self.extras and any(binary := self._binary):
+            tail = (1 - level) / 2
+            bounds = (1.0 * (mean >= 1 - tail), 1.0 * (mean > tail), *around_chance(mean, mean_reach))
+            for name, bound in zip(("lower", "upper", "mean_lower", "mean_upper"), bounds, strict=True):
+                values[name] = np.where(binary & np.isfinite(mean), bound, values[name])
+        shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan) and not plan.adaptive}
         doses = {str(name): self._doses(plan) for name, plan in shared.items()}
         bases = {str(name): plan.base for name, plan in shared.items()}
-        return self._dataset(values, DIMENSIONS, level, doses=json.dumps(doses), bases=json.dumps(bases))
+        result = self.dataset(values, DIMENSIONS, level, doses=json.dumps(doses), bases=json.dumps(bases))
+        if self.events:
+            result["event_free"] = (DIMENSIONS[:3], self.extras["fate"][..., 0, -2])
+        if any(map(is_adaptive, self.plans.values())):
+            result.coords["treatment"] = self.dosed
+            result["dose"] = ((*DIMENSIONS[:3], "treatment"), self.extras["dose"])
+        return result
+
+    @property
+    def dosed(self) -> list[str]:
+        return list(dosed(self.scaling.variables))
 
     def effect(self, level: float) -> xr.Dataset:
         """The first plan minus the second."""
         mean, deviations = self._contrast
         reach = gaussian_width(level) * np.sqrt(np.square(deviations).sum(0))
-        support, reason = self._weaker
+        support, reason = self.weaker
         values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
         flags = {"support": support, "flagged": support < THRESHOLD, "reason": reason}
-        return self._dataset(values | flags, ("subject", "after", "outcome"), level)
+        result = self.dataset(values | flags, ("subject", "after", "outcome"), level)
+        if self.events:
+            result["event_free"] = (("subject", "after"), -np.diff(self.extras["fate"][..., 0, -2], axis=1)[:, 0])
+        return result
 
     def average_effect(self, level: float) -> xr.Dataset:
         """The model's errors are shared between subjects, so they are averaged before they are squared."""
-        (effects, deviations), (support, reason) = self._contrast, self._weaker
+        (effects, deviations), (support, reason) = self._contrast, self.weaker
         person = self.decision.cohort.person
         persons, owner = np.unique(np.arange(len(effects)) if person is None else person, return_inverse=True)
         mean, totals = effects.mean(0), np.zeros((len(persons), *effects.shape[1:]))
@@ -86,7 +116,7 @@ class Answer:
             reasons[place] = f"for {counts.max()} of {len(effects)} subjects, {texts[counts.argmax()]}"
         values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
         flags = {"flagged_share": share, "flagged": flagged, "reason": reasons}
-        return self._dataset(values | flags, ("after", "outcome"), level, subjects=len(effects))
+        return self.dataset(values | flags, ("after", "outcome"), level, subjects=len(effects))
 
     @cached_property
     def _doubt(self) -> Table:
@@ -98,7 +128,7 @@ class Answer:
         return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
 
     @cached_property
-    def _flags(self) -> tuple[Table, np.ndarray]:
+    def flags(self) -> tuple[Table, np.ndarray]:
         """The lowest score, and its reason where that is a flag."""
         mean, centre, variance, _ = self.forecast
         failed = ~np.isfinite(mean + variance + self._doubt)
@@ -116,8 +146,8 @@ class Answer:
         return support, np.where(support < THRESHOLD, reasons[worst], "")
 
     @property
-    def _weaker(self) -> tuple[np.ndarray, np.ndarray]:
-        support, reason = self._flags
+    def weaker(self) -> tuple[np.ndarray, np.ndarray]:
+        support, reason = self.flags
         return support.min(1), np.where(support[:, 0] <= support[:, 1], reason[:, 0], reason[:, 1])
 
     def _in_units(self, scaled: Table) -> Table:
@@ -130,9 +160,12 @@ class Answer:
             ratio = np.exp(np.minimum(reach / np.maximum(mean, 1e-300), 20))
             return np.where(in_logs, mean / ratio, mean - reach), np.where(in_logs, mean * ratio, mean + reach)
 
+    @property
+    def _binary(self) -> list[bool]:
+        return [variable.kind == "binary" for variable in self.scaling.variables if variable.role == "outcome"]
+
     def _feasible(self, values: Table) -> Table:
-        binary = [variable.kind == "binary" for variable in self.scaling.variables[: values.shape[-1]]]
-        return np.where(binary, values.clip(0, 1), values)
+        return np.where(self._binary, values.clip(0, 1), values)
 
     def _doses(self, plan: Plan) -> list[tuple[float, str, float | str]]:
         variables = self.scaling.variables
@@ -142,7 +175,7 @@ class Answer:
             for time, given, value in events
         ]
 
-    def _dataset(
+    def dataset(
         self, values: dict[str, np.ndarray], dimensions: tuple[str, ...], level: float, **notes: Any
     ) -> xr.Dataset:
         cohort, flagged = self.decision.cohort, values["flagged"]
@@ -159,4 +192,6 @@ class Answer:
         reasons = "; ".join(sorted(set(values["reason"][flagged].tolist())))
         flags = f"{flagged.sum()} of {flagged.size} flagged: {reasons}" if flagged.any() else "none"
         attributes = {"flags": flags, "level": level, "time_unit": cohort.time_unit, **notes}
+        if self.events and "outcome" in dimensions:
+            attributes["among"] = f"those still free of {' and '.join(self.events)} under each plan"
         return xr.Dataset({name: (dimensions, array) for name, array in values.items()}, coordinates, attributes)

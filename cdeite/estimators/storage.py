@@ -17,6 +17,7 @@ from cdeite.estimators import presets
 from cdeite.estimators.calibration import Calibration
 from cdeite.estimators.estimator import Estimator
 from cdeite.models.linear_path import LinearPath
+from cdeite.rollouts.followers import rebuild_followers
 from cdeite.support import Support
 from cdeite.training.data import TrainingData
 from irregular_data.errors import DataError, lists_options
@@ -26,6 +27,7 @@ from irregular_data.scaling import Scaling
 from solvers.choice import Solver
 
 FORMAT = 1
+OPTIONS = ("horizon", "seed", "networks", "epochs", "events", "usual_care")
 
 
 @dataclass
@@ -52,9 +54,11 @@ def save(model: Estimator, path: str | PathLike[str]) -> None:
         "encoder": _describe(model.encoder),
         "heads": [_describe(head) for head in kept],
         "solver": asdict(model.solver),
-        "options": {name: getattr(model, name) for name in ("horizon", "seed", "networks", "epochs")},
+        "options": {name: getattr(model, name) for name in OPTIONS},
         "scaling": asdict(fitted.scaling),
         "linear": fitted.ensemble.linear and fitted.ensemble.linear.columns,
+        "followers": {name: follower.settings for name, follower in fitted.ensemble.followers.items()},
+        "unstated": fitted.unstated,
     }
     arrays = {"calibration": fitted.calibration.ratios} | {
         f"support.{name}": array for name, array in fitted.support.arrays().items()
@@ -89,11 +93,14 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
     )
     with torch.random.fork_rng([]):
         ensemble = model.assemble(layout, description["linear"] and LinearPath(layout, description["linear"]))
+        rebuild_followers(ensemble, description.get("followers", {}))
     ensemble.load_state_dict(section("ensemble."))
     support = Support.from_arrays(
         {name: array.numpy() for name, array in section("support.").items()}, layout.scaling, horizon
     )
-    model.adopt(ensemble, Calibration(tensors["calibration"].numpy()), support, horizon)
+    model.adopt(
+        ensemble, Calibration(tensors["calibration"].numpy()), support, horizon, description.get("unstated", ())
+    )
     return model
 
 

@@ -162,7 +162,10 @@ class PointProcess(nn.Module):
         if self.charted:
             clock = instants.control.knots[knots, None].to(states.dtype).log1p()
             parts += [instants.control.static[instants.lane[rows]], instants.latest.index_select(0, knots), clock]
-        features = torch.cat(parts, 1)
+        return self.outputs(torch.cat(parts, 1), outputs)
+
+    def outputs(self, features: Float[Tensor, "rows features"], outputs: slice) -> Float[Tensor, "rows kinds outputs"]:
+        """A part of the log rate, the log odds at an atom, and the bins' logits."""
         direct, learned = self.last[..., outputs].split([features.shape[1], WIDTH])
         offset = (self.average + self.bias.view_as(self.average))[:, outputs]
         return torch.tensordot(features, direct, 1) + torch.tensordot(silu(self.first(features)), learned, 1) + offset

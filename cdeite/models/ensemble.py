@@ -1,6 +1,7 @@
 """A fitted model's forecasters as one: the networks, and perhaps the linear path beside them."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,21 +20,26 @@ class Ensemble(nn.Module):
         super().__init__()
         self.registered, self.networks, self.linear = nn.ModuleList(networks), list(networks), linear
         self.layout = networks[0].layout
+        self.followers = nn.ModuleDict()  # They follow a record beside the members, for the rollouts to read.
         self.register_buffer("linear_share", torch.zeros(self.layout.outcomes, dtype=torch.float64))
 
     @property
     def members(self) -> list[Forecaster]:
         return [*self.networks, self.linear] if self.linear else [*self.networks]
 
+    def follower(self, name: str) -> Forecaster:
+        return cast(Forecaster, self.followers[name])
+
     @torch.no_grad()
     def advance(self, states: Sequence[State] | None, control: Control) -> list[State]:
-        """Each member's state at the end of the control, from these states or from the start of a record."""
-        return [member.advance(states[index] if states else None, control) for index, member in enumerate(self.members)]
+        """Each member's and follower's state at the end of the control, from these states or from a record's start."""
+        everyone = [*self.members, *map(self.follower, self.followers)]
+        return [one.advance(states[index] if states else None, control) for index, one in enumerate(everyone)]
 
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
     def forecast(self, states: Sequence[State], future: Future) -> Forecast:
-        parts = [member.forecast(state, future) for member, state in zip(self.members, states, strict=True)]
+        parts = [member.forecast(state, future) for member, state in zip(self.members, states, strict=False)]
         count, share = len(self.networks), self.linear_share.numpy()
         # The networks are bootstrap replicates. Their mean errs by their variance, plus that variance over their count.
         doubt = (count + 1) / max(count - 1, 1)

@@ -1,0 +1,1 @@
+"""Rank plans for each patient by a stated aim, under limits on doses and risks."""

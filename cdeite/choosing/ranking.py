@@ -1,0 +1,171 @@
+"""Rank candidate plans, or search a grid of drugs, doses and start times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from cdeite.choosing.aims import RIVALS, Aim
+from cdeite.estimators.coupled import Coupled
+from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
+from cdeite.estimators.forecasting import chunks
+from cdeite.estimators.results import Answer, require_level
+from cdeite.heads.base import require_between
+from cdeite.rollouts.followers import RESERVED
+from cdeite.support import THRESHOLD
+from irregular_data.bedside import delivered
+from irregular_data.cohort import Cohort
+from irregular_data.decision import Plans
+from irregular_data.errors import DataError, lists_options, require_known
+from irregular_data.plan import Plan
+from irregular_data.variables import dosed
+
+CHUNK_DRAWS = 8_000_000  # Of rival forecasts in memory at once.
+Limits = Mapping[str, float]
+
+
+@lists_options
+def rank(
+    model: Estimator,
+    cohort: Cohort,
+    plans: Mapping[str, Plans],
+    *,
+    aim: Aim,
+    at: Any = None,
+    after: Any,
+    limits: Limits | None = None,
+    allow_flagged: bool = False,
+    level: float = 0.9,
+) -> xr.Dataset:
+    """Score every plan for every subject, and name the best one that is allowed. Each history is encoded once.
+
+    Args:
+        limits: By the last time in `after`, the most of each treatment (a rate's integral), and the highest
+            incidence of each event.
+        allow_flagged: Let a plan win although the data do not support it.
+    """
+    fitted, plans, limits = _fitted(model), named(plans), limits or {}
+    require_level(level)
+    _require_sound(fitted, aim, limits)
+    decision, parts = fitted.decide(cohort, at), []
+    draws = len(plans) * len(fitted.times(after, cohort.clock)) * RIVALS
+    for subjects in chunks(np.maximum(decision.cohort.counts / CHUNK_EVENTS, draws / CHUNK_DRAWS), 1):
+        answer = fitted.respond(decision.take(subjects), after, plans)
+        parts.append(_ranked(answer, aim.score(answer, fitted.calibration), aim, limits, allow_flagged, level))
+    result = xr.concat(parts, "subject")
+    stranded = int((result["best"] == "").sum())
+    summary = {"aim": f"{'lowest' if aim.sign > 0 else 'highest'} {aim}", "without_a_plan": stranded}
+    return result.drop_attrs().assign_attrs(summary, level=level, time_unit=cohort.time_unit)
+
+
+def search(
+    model: Estimator,
+    cohort: Cohort,
+    doses: Mapping[str, Sequence[float]],
+    *,
+    starts: Sequence[float] = (0,),
+    base: Plan | None = None,
+    **options: Any,
+) -> xr.Dataset:
+    """`rank` the plans that add one dose of one drug, at one start, to `base`. That is a candidate too, "none".
+
+    A bolus is given once, and a rate runs on from its start. `base` is by default `Plan()`.
+    """
+    base, kinds = Plan() if base is None else base, dosed(_fitted(model).scaling.variables)
+    if not isinstance(doses, Mapping) or not doses or not isinstance(base, Plan):
+        raise DataError(f"Give doses as in {{'fluid': [250, 500]}}, and a Plan as base; got {doses!r} and {base!r}.")
+    plans, grid = {"none": base}, {"none": ("", np.nan, np.nan)}
+    for drug, amounts in doses.items():
+        require_known("rate or bolus", drug, kinds)
+        for amount in np.ravel(amounts).tolist():
+            for start in np.ravel(starts).tolist():
+                plan = getattr(base, kinds[drug])(drug, amount, start)
+                name = f"{drug} {amount:.12g} at {start:.12g}"
+                plans[name], grid[name] = plan, (drug, amount, start)
+    labels = zip(("drug", "amount", "start"), zip(*grid.values(), strict=True), strict=True)
+    return rank(model, cohort, plans, **options).assign_coords({name: ("plan", list(each)) for name, each in labels})
+
+
+def _ranked(
+    answer: Answer, scores: np.ndarray, aim: Aim, limits: Limits, allow_flagged: bool, level: float
+) -> xr.Dataset:
+    decision, last = answer.decision, answer.after.argmax()
+    support, reason = (part.reshape(*part.shape[:2], -1) for part in answer.flags)
+    weakest = support.argmin(2)[..., None]
+    flagged, reason = support.min(2) < THRESHOLD, np.take_along_axis(reason, weakest, 2)[..., 0]
+    if answer.extras:
+        dose = answer.extras["dose"][:, :, last]
+    else:
+        courses = (decision.treatments(plan, answer.after[last]) for plan in answer.plans.values())
+        dose = np.concatenate([delivered(one, decision.cohort.variables, answer.after[[last]]) for one in courses], 1)
+    names = answer.dosed
+    amounts = dict(zip(names, np.moveaxis(dose, 2, 0), strict=True))
+    if answer.events:
+        incidence = answer.extras["fate"][:, :, last, 0, :-2]
+        amounts |= dict(zip(answer.events, np.moveaxis(incidence, 2, 0), strict=True))
+    allowed = np.isfinite(scores).all(0) & (allow_flagged | ~flagged)
+    for name, most in limits.items():
+        over = ~(amounts[name] <= most * (1 + 1e-9))
+        allowed, reason[over & ~flagged] = allowed & ~over, f"{name} is over its limit of {most:g}"
+
+    costs = np.where(allowed, aim.sign * scores, np.inf)
+    wins = allowed & (costs[1:] == costs[1:].min(2, keepdims=True))
+    lower, upper = np.quantile(scores[1:], [(1 - level) / 2, (1 + level) / 2], 0)
+    values = {
+        "score": scores[0],
+        "lower": lower,
+        "upper": upper,
+        "rank": np.where(allowed, costs[0].argsort(1, stable=True).argsort(1) + 1, np.nan),
+        "probability_best": (wins / np.maximum(wins.sum(2, keepdims=True), 1)).mean(0),
+        "allowed": allowed,
+        "flagged": flagged,
+        "reason": reason,
+    }
+    best = np.where(allowed.any(1), np.array(list(answer.plans), object)[costs[0].argmin(1)], "")
+    result = answer.dataset(values, ("subject", "plan"), level).assign(best=("subject", best))
+    result = result.assign(dose=(("subject", "plan", "treatment"), dose)).assign_coords(treatment=names)
+    if answer.events:
+        result = result.assign(incidence=(("subject", "plan", "event"), incidence))
+    return result.assign_coords(event=list(answer.events)) if answer.events else result
+
+
+def _fitted(model: object) -> Fitted:
+    if not isinstance(model, Estimator):
+        raise DataError(f"Ranking needs an Estimator such as GCDE as its first argument; got a {type(model).__name__}.")
+    if isinstance(model.fitted, Coupled):
+        raise DataError("Ranking chooses for each subject alone, but this model couples them. Compare with predict.")
+    return model.fitted
+
+
+def _require_sound(fitted: Fitted, aim: Aim, limits: Limits) -> None:
+    if not isinstance(aim, Aim) or not isinstance(limits, Mapping):
+        raise DataError(
+            f"Give aim=Aim.lowest('volume') and limits={{'chemo': 5}} or the like; got {aim!r}, {limits!r}."
+        )
+    events = fitted.events
+    aim.require_possible({one.name: one.kind for one in fitted.scaling.variables if one.role == "outcome"}, events)
+    for name, most in limits.items():
+        require_known("treatment or event to limit", name, [*dosed(fitted.scaling.variables), *events])
+        require_between(0, 1 if name in events else math.inf, **{name: most})
+    if fitted.unstated:
+        raise DataError(
+            f"Follow-up that ended in {list(fitted.unstated)} was taken as censored, so a harmful plan could look "
+            f"best. Fit GCDE with those that are events named in `events`, or confirm it with events={events}."
+        )
+    # Fewer discharges can mean more deaths, so where there is death, it is the event to hold down.
+    harms = ["death"] if "death" in events else events
+    guarded = any(name in limits or aim == Aim.lowest(name) for name in harms)
+    if (
+        events
+        and not guarded
+        and not (aim.kind == "highest" and aim.name in (*events, *RESERVED) and aim.name != "death")
+    ):
+        raise DataError(
+            f"Forecasts are for those still free of {events}, so this aim could favour a lethal plan. Aim at "
+            f"Aim.lowest({harms[0]!r}) or Aim.highest('event_free'), or add limits={{{harms[0]!r}: 0.2}}."
+        )

@@ -1,0 +1,52 @@
+"""How one subject's score changes with the dose, and with when it is given."""
+
+import os
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from cdeite.plotting.style import ALERT, FAINT, INK, colour, finish, save
+from irregular_data.errors import DataError, require_known
+
+Path = str | os.PathLike[str] | None
+
+
+def plot_dose_response(ranking: xr.Dataset, subject: Any = None, path: Path = None) -> Figure:
+    """A panel for each drug in a result of `search`, with a line for each start. By default, for the first subject."""
+    return _draw(ranking, subject, path, "amount", "start")
+
+
+def plot_timing(ranking: xr.Dataset, subject: Any = None, path: Path = None) -> Figure:
+    """As `plot_dose_response`, against the start and with a line for each dose."""
+    return _draw(ranking, subject, path, "start", "amount")
+
+
+def _draw(ranking: xr.Dataset, subject: Any, path: Path, along: str, lines: str) -> Figure:
+    if not isinstance(ranking, xr.Dataset) or "drug" not in ranking.coords or "subject" not in ranking.dims:
+        raise DataError("This plot takes a whole result of `cdeite.search`. Choose the subject with subject=.")
+    subjects = ranking["subject"].values.tolist()
+    require_known("subject", subject := subjects[0] if subject is None else subject, subjects)
+    table = ranking.sel(subject=subject)[["score", "lower", "upper", "allowed", "rank"]].to_dataframe()
+    drugs = table[table["drug"] != ""].groupby("drug", sort=False)
+    figure = Figure((1.5 + 4 * max(len(drugs), 1), 4), dpi=130, layout="constrained")
+    panels = figure.subplots(1, max(len(drugs), 1), sharey=True, squeeze=False)[0]
+    for axes, (drug, rows) in zip(panels, drugs, strict=False):
+        for index, (label, line) in enumerate(rows.sort_values(along).groupby(lines)):
+            axes.fill_between(line[along], line["lower"], line["upper"], color=colour(index), alpha=0.12, linewidth=0)
+            axes.plot(line[along], line["score"], "o-", color=colour(index), markersize=4, label=f"{lines} {label:g}")
+        for score in table["score"][table["drug"] == ""]:
+            axes.axhline(score, color=FAINT, linestyle="--", linewidth=1, label="none")
+        marks = {"not allowed": (~rows["allowed"], "x", ALERT), "best": (rows["rank"] == 1, "*", INK)}
+        for label, (chosen, marker, tint) in marks.items():
+            if np.any(chosen):
+                axes.plot(rows[along][chosen], rows["score"][chosen], marker, color=tint, markersize=11, label=label)
+        unit = ranking.attrs["time_unit"]
+        axes.set_xlabel(f"Dose of {drug}" if along == "amount" else f"Start of {drug}, in {unit}s from the decision")
+        axes.legend(frameon=False, fontsize=9)
+    panels[0].set_ylabel(ranking.attrs["aim"].partition(" ")[2])
+    best = ranking["best"].sel(subject=subject).item()
+    verdict = f"the best plan is “{best}”" if best else "no plan is allowed"
+    figure.suptitle(f"Subject {subject}: {verdict}", x=0.01, ha="left", fontweight="bold")
+    return save(finish(figure), path)

@@ -1,0 +1,1 @@
+"""Forecasts that need whole simulated courses: rules, usual care, binary outcomes and events."""

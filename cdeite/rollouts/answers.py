@@ -1,0 +1,163 @@
+"""Forecasts from simulated courses, laid out as those of fixed plans are.
+
+A continuous outcome is the ensemble's forecast under the average of the simulated doses, corrected by how the
+courses differ from others that get that average with the same luck. Most of the sampling error cancels, the
+doubts are those of a fixed plan, and a rule that always does the same is exactly its schedule.
+"""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+
+from cdeite.estimators.forecasting import Encode, chunks, forecast_from
+from cdeite.models.ensemble import Ensemble
+from cdeite.models.forecast import Forecast, State, expectation
+from cdeite.rollouts.chance import DRAWS
+from cdeite.rollouts.filter import Belief
+from cdeite.rollouts.risks import risks_of
+from cdeite.rollouts.walk import Moment, Start, Walk
+from cdeite.support import Summary, Support
+from irregular_data.bedside import Conduct, delivered, grouped, split
+from irregular_data.decision import Decision, Plans, Treatments
+from irregular_data.errors import DataError
+from solvers.threads import one_thread_each
+
+ROWS = 128  # Pairs of a subject and a plan that are simulated at once.
+PAUSES = 8  # The fewest stops in a horizon.
+MOST_REVIEWS = 10_000
+UNSUPPORTED = 0.1  # A plan is flagged if more than this share of its courses are.
+Arrays = dict[str, np.ndarray]  # Each begins with (subjects, plans, after), or with (rows, after).
+
+
+class Simulator:
+    """Answers one question. The names of `Arrays` are a forecast's parts, "dose", "fate" and the reasons to doubt."""
+
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        support: Support,
+        decision: Decision,
+        summary: Summary,
+        after: Float[np.ndarray, " after"],
+    ) -> None:
+        self.ensemble, self.support, self.decision, self.summary, self.after = (
+            ensemble,
+            support,
+            decision,
+            summary,
+            after,
+        )
+        self.layout, self.risks = ensemble.layout, risks_of(ensemble)
+        self.unit = self.layout.scaling.per_model_time(decision.cohort.time_unit)
+
+    def answer(self, plans: Mapping[str, Plans], encode: Encode | None) -> tuple[Forecast, Arrays, Arrays]:
+        """The forecast, its scores, and the doses and fates. Each history is encoded once."""
+        decision, (subjects, latest) = self.decision, (len(self.decision), self.decision.latest)
+        courses, conducts = zip(*(split(decision, plan, self.after.max()) for plan in plans.values()), strict=True)
+        for conduct in {conduct for each in conducts for conduct in each}:
+            self._require_possible(conduct)
+        fixed = Treatments.join(courses)
+
+        @torch.no_grad()
+        @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
+        def answer(chunk: np.ndarray) -> Arrays:
+            history = decision.history.take(chunk)
+            record = None if encode else self.layout.record(history, decision.at[chunk])
+            states = encode(chunk, history) if encode else self.ensemble.advance(None, record)
+            place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
+            parts, done = [], []
+            for conduct, members in grouped([conducts[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
+                for rows in np.array_split(members, -(-len(members) // ROWS)):
+                    own, subject = [tuple(part[place[rows]] for part in state) for state in states], chunk[place[rows]]
+                    course = fixed.take(plan[rows] * subjects + subject)
+                    parts.append(self._rows(own, subject, latest[subject], course, conduct))
+                    done.append(rows)
+            order = np.concatenate(done).argsort().reshape(len(chunk), len(plans))
+            return {name: array[order] for name, array in joined(parts).items()}
+
+        with one_thread_each() as cores, ThreadPoolExecutor(cores) as pool:
+            arrays = joined(list(pool.map(answer, chunks(np.ones(subjects), ROWS))))
+        mean, centre, variance, deviations = (arrays.pop(name) for name in Forecast._fields)
+        extras = {"fate": arrays.pop("fate"), "dose": arrays.pop("dose")}
+        return Forecast(mean, centre, variance, np.moveaxis(deviations, -1, 0)), arrays | self._ended(), extras
+
+    def _rows(
+        self,
+        states: list[State],
+        subject: Int[np.ndarray, " rows"],
+        latest: np.ndarray,
+        course: Treatments,
+        conduct: Conduct,
+    ) -> Arrays:
+        history, after = self.decision.history.take(subject), self.after
+        static = torch.tensor(self.layout.scaling.encode_static(history), dtype=torch.float32)
+        is_visit = np.zeros(len(subject), bool)
+        last = history.offsets[1:][history.counts > 0] - 1
+        is_visit[history.counts > 0] = ~history.is_treatment[last]
+        is_visit[history.counts > 0] &= history.time[last] == self.decision.at[subject][history.counts > 0]
+        pauses = [self.risks.horizon * self.unit / PAUSES] if self.risks else []
+        start = Start(Belief.of(self.ensemble, states, static), latest, is_visit, self.unit, pauses)
+        given, moment, plain = [course], None, None
+        if any(conduct):
+            walk = Walk(start, course, conduct, after)
+            moment, course, lanes = walk.run(), walk.average_course(), walk.bedside.given()
+            given = [lanes.take(np.arange(len(subject)) * DRAWS + draw) for draw in range(DRAWS)]
+            pauses += [rule.every for rule in conduct.rules]
+        if any(conduct) or (self.risks and self.risks.weights.numel()):
+            plain = Walk(start._replace(pauses=pauses), course, Conduct(), after).run()
+        base = forecast_from(self.ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
+        arrays = self._corrected(Forecast(*(part[..., 0, :, :] for part in base)), moment or plain, plain)
+
+        summary = Summary(*(part[subject] for part in self.summary))
+        for reason, score in self.support.judge(summary, given, after, history.time_unit).items():
+            arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
+        return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
+
+    def _corrected(self, base: Forecast, moment: Moment | None, plain: Moment | None) -> Arrays:
+        """`plain` holds courses under the schedule that `base` forecasts."""
+        mean, centre, variance, deviations = base
+        doubts = self.risks.weights.shape[1] - 1 if self.risks else 0
+        extra, fate = np.zeros((doubts, *mean.shape)), np.zeros((*mean.shape[:2], 1 + doubts, 2))
+        if moment is not None and plain is not None:
+            # Each course counts by its chance of being event-free.
+            weights = moment.fate[..., -2:-1] + 1e-300
+            weights, fate = weights / weights.sum(0), moment.fate.mean(0)
+            ours, theirs = self._pooled(moment, weights[..., 0, :]), self._pooled(plain, np.array(1 / DRAWS))
+            in_logs = [scale.shift is not None for scale in self.layout.scaling.scales[: self.layout.outcomes]]
+            ratio = np.where(in_logs & (theirs[0] > 0), ours[0] / theirs[0], 1)
+            mean, deviations = np.where(in_logs, mean * ratio, mean + ours[0] - theirs[0]), deviations * ratio
+            centre, variance = centre + ours[1] - theirs[1], variance * ours[2] / theirs[2]
+            if self.risks and (binary := self.risks.binary):
+                chance, *rivals = np.moveaxis((weights * moment.chance).sum(0), 2, 0)
+                mean[..., binary], centre[..., binary], variance[..., binary] = chance, chance, chance * (1 - chance)
+                extra[..., binary] = (np.array(rivals) - chance) / np.sqrt(doubts)
+        deviations = np.moveaxis(np.concatenate([deviations, extra]), 0, -1)
+        return {"mean": mean, "centre": centre, "variance": variance, "deviations": deviations, "fate": fate}
+
+    def _pooled(self, moment: Moment, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+        centres, variances = (part[..., : self.layout.outcomes] for part in moment[:2])
+        mean, centre = (weights * expectation(self.layout, centres, variances)).sum(0), (weights * centres).sum(0)
+        return mean, centre, (weights * (variances + (centres - centre) ** 2)).sum(0)
+
+    def _ended(self) -> Arrays:
+        follow_up = self.decision.cohort.follow_up
+        is_over = np.zeros(len(self.decision), bool)
+        if self.risks and follow_up is not None and "reason" in follow_up:
+            is_over = (follow_up["reason"].isin(self.risks.events) & (follow_up["stop"] <= self.decision.at)).to_numpy()
+        return {"an event had already ended follow-up": 1.0 - is_over[:, None, None]}
+
+    def _require_possible(self, conduct: Conduct) -> None:
+        if conduct.usual and "care" not in self.ensemble.followers:
+            raise DataError("Plan.usual() needs a model of usual care. Fit with usual_care=True.")
+        for rule in conduct.rules:
+            if self.after.max() > MOST_REVIEWS * rule.every:
+                raise DataError(
+                    f"{rule.name!r} every {rule.every:g} is over {MOST_REVIEWS:,} reviews. Review less often."
+                )
+
+
+def joined(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

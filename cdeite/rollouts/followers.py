@@ -1,0 +1,58 @@
+"""Decide which models an ensemble needs beside it, fit them, and rebuild them from a file."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cdeite.models.ensemble import Ensemble
+from cdeite.rollouts.risks import Risks, binary_outcomes
+from cdeite.rollouts.usual_care import UsualCare
+from cdeite.training.data import TrainingData
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, require_known
+from solvers.threads import one_thread_each
+
+EVENTS = ("death", "discharge")  # The reasons that the readers give. Any other could mean censoring.
+RESERVED = ("event_free", "event_free_time")
+
+
+def choose_events(cohort: Cohort, named: Sequence[str] | None, can_model: bool) -> tuple[list[str], list[str]]:
+    """The reasons for ending follow-up that are events, and those taken for censoring without the user's word."""
+    follow_up = cohort.follow_up
+    reasons = [] if follow_up is None or "reason" not in follow_up else sorted(set(follow_up["reason"].dropna()))
+    events = [reason for reason in reasons if reason in EVENTS and can_model] if named is None else list(named)
+    for event in events:
+        require_known("reason for ending follow-up", event, reasons)
+        if event in (*RESERVED, *cohort.names("outcome")):
+            raise DataError(f"The event {event!r} has the name of an outcome or of a result. Rename the reason.")
+    unstated = [reason for reason in reasons if reason not in events] if named is None else []
+    if unstated:
+        advice = "Name those that are events, as in events=['death']" if can_model else "Use GCDE to model them"
+        warnings.warn(
+            f"Follow-up that ends in {unstated[:10]} is taken as censored. {advice}, or confirm it with "
+            f"events={events}.",
+            stacklevel=4,
+        )
+    return events, unstated
+
+
+def fit_followers(ensemble: Ensemble, data: TrainingData, events: Sequence[str], usual_care: bool) -> None:
+    if not (events or usual_care or binary_outcomes(data.layout)):
+        return
+    ensemble.followers["chart"] = risks = Risks(data.layout, data.horizon, events)
+    with one_thread_each():
+        risks.fit(ensemble, data)
+    if usual_care and data.cohort.names("treatment"):
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+            torch.default_generator.manual_seed(data.seed)
+            ensemble.followers["care"] = UsualCare.fit(data)
+
+
+def rebuild_followers(ensemble: Ensemble, settings: dict[str, dict[str, Any]]) -> None:
+    """Untrained followers, from each one's `settings`."""
+    if "chart" in settings:
+        ensemble.followers["chart"] = Risks(ensemble.layout, **settings["chart"])
+    if "care" in settings:
+        ensemble.followers["care"] = UsualCare(ensemble.layout, ensemble.networks[0].solver, **settings["care"])

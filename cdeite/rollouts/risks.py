@@ -1,0 +1,116 @@
+"""The hazard of each event and the chance of each binary outcome, as regressions on what the filter knows."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cdeite.heads.instants import LATEST_LIMIT
+from cdeite.models.ensemble import Ensemble
+from cdeite.rollouts.filter import MEMORIES, Belief, Chart, Readings
+from cdeite.rollouts.regression import DOUBTS, regress
+from cdeite.training.data import SAMPLE_EVENTS, Positions, TrainingData
+from irregular_data.cohort import spans
+from irregular_data.layout import Layout, starts
+from solvers.control import Control
+
+PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
+MOST_LOG_HAZARD = 8.0
+Features = Float[Tensor, "rows features"]
+
+
+def features(belief: Belief, expected: Readings) -> Features:
+    """Each reading, expected and latest, enters with a bend at its usual value, since both extremes can be bad."""
+    latest, inputs, doses, age = belief.states["chart"]
+    readings = torch.cat([expected.clamp(-LATEST_LIMIT, LATEST_LIMIT), latest], 1)
+    rising = torch.cat([inputs, doses, age], 1).log1p()
+    return torch.cat([torch.ones_like(age), readings, readings.abs(), belief.static, rising, (1 + age).rsqrt()], 1)
+
+
+def binary_outcomes(layout: Layout) -> list[int]:
+    return [index for index, variable in enumerate(layout.scaling.variables) if variable.kind == "binary"]
+
+
+class Risks(Chart):
+    """A chart, with a regression for each event's log hazard and then for each binary outcome's log odds."""
+
+    weights: Float[Tensor, "features 1+doubts targets"]  # The fit, then draws from its posterior.
+
+    def __init__(self, layout: Layout, horizon: float, events: Sequence[str]) -> None:
+        super().__init__(layout, horizon)
+        self.events, self.binary = list(events), binary_outcomes(layout)
+        self.settings |= {"events": self.events}
+        size = 3 + 4 * layout.readings + layout.static + layout.inputs + self.sources * len(MEMORIES)
+        self.register_buffer("weights", torch.zeros(size, 1 + DOUBTS, len(self.events) + len(self.binary)))
+
+    def read(self, belief: Belief, expected: Readings) -> tuple[Float[np.ndarray, "lanes 1+doubts _"], ...]:
+        """The hazards, per unit of the model's time, and the binary outcomes' probabilities."""
+        scores = torch.tensordot(features(belief, expected), self.weights, 1).double()
+        log_hazards, log_odds = scores.split([len(self.events), len(self.binary)], 2)
+        return log_hazards.clamp(max=MOST_LOG_HAZARD).exp().numpy(), log_odds.sigmoid().numpy()
+
+    @torch.no_grad()
+    def fit(self, ensemble: Ensemble, data: TrainingData) -> None:
+        """Each target is regressed on the state just before it, which sequential ignorability leaves unconfounded."""
+        random, everyone = np.random.default_rng(data.seed), np.arange(len(data.cohort))
+        batches = np.array_split(everyone, min(1 + len(data.cohort.time) // SAMPLE_EVENTS, len(everyone)))
+        targets = [*self._hazards(ensemble, data, batches, random)] if self.events else []
+        for outcome in self.binary:
+            share = MOST_PROBES / (data.cohort.variable == outcome).sum()
+            rows, values = [], []
+            for control in map(data.select, batches):
+                readings = control.readings
+                chosen = (readings.channel == outcome) & torch.from_numpy(random.random(len(readings)) < share)
+                step = readings.step[chosen]
+                rows.append(probe(ensemble, control, control.lane[step], control.clock[step]))
+                values.append(readings.value[chosen])
+            targets.append(regress(torch.cat(rows), torch.cat(values), None, random))
+        for index, weights in enumerate(targets):
+            self.weights[..., index] = weights
+
+    def _hazards(
+        self, ensemble: Ensemble, data: TrainingData, batches: list[Positions], random: np.random.Generator
+    ) -> list[Tensor]:
+        """The time at risk is sampled at even steps from a random start. It stops where follow-up does."""
+        follow_up, unit = data.cohort.follow_up, self.layout.scaling.time_scale
+        assert follow_up is not None
+        origin = np.fmin(starts(data.cohort), data.ends)
+        entry, stop = np.nan_to_num((follow_up["start"].to_numpy() - origin) / unit), (data.ends - origin) / unit
+        spacing = (stop - entry).sum() / min(PROBES * len(stop), MOST_PROBES) or 1.0
+        first = entry + spacing * random.random(len(stop))
+        counts = np.ceil((stop - first) / spacing).clip(min=0).astype(int)
+        happened = follow_up["reason"].to_numpy()[:, None] == np.array(self.events, object)
+        rows, subjects, is_end = [], [], []
+        for batch in batches:
+            lane = np.arange(len(batch)).repeat(counts[batch] + 1)
+            rank, subject = spans(np.zeros_like(batch), counts[batch] + 1), batch[lane]
+            time = np.minimum(first[subject] + spacing * rank, stop[subject])
+            rows.append(probe(ensemble, data.select(batch), torch.from_numpy(lane), torch.from_numpy(time)))
+            subjects.append(subject)
+            is_end.append(rank == counts[subject])
+        ends = np.concatenate(is_end)
+        seen = torch.from_numpy(happened[np.concatenate(subjects)] & ends[:, None])
+        return [regress(torch.cat(rows), one, torch.from_numpy(spacing * ~ends), random) for one in seen.T]
+
+
+def risks_of(ensemble: Ensemble) -> Risks | None:
+    return cast(Risks, ensemble.followers["chart"]) if "chart" in ensemble.followers else None
+
+
+def probe(ensemble: Ensemble, control: Control, lane: Int[Tensor, " rows"], time: Float[Tensor, " rows"]) -> Features:
+    """The features just before these times, which rise within each lane. Each record is filtered once."""
+    active, done = torch.arange(len(control)), torch.zeros(len(control), dtype=torch.int64)
+    belief = Belief.of(ensemble, ensemble.advance(None, control.cut(active, done, done)[0]), control.static)
+    counts, taken = lane.bincount(minlength=len(control)), control.taken(lane, time, before=True)
+    first, table = counts.cumsum(0) - counts, features(belief, belief.expect()[0])[:1].repeat(len(lane), 1)
+    for rank in range(int(counts.max())):
+        kept = (counts[active] > rank).nonzero()[:, 0]
+        active, done = active[kept], done[kept]
+        rows = first[active] + rank
+        belief, done = belief.take(kept).advance(control.cut(active, done, taken[rows] - done)[0]), taken[rows]
+        there = belief.advance(control.branch(active, done, time[rows]))
+        table[rows] = features(there, there.expect()[0])
+    return table
