@@ -61,7 +61,7 @@ class CourseOracle:
         drugs, traits = drugs[row], self.oracle.traits[subjects[row]]
         drugs[..., ORDERED] = 0  # A course restates whatever goes on running.
         bedside = Bedside(body.variables, course.take(row), conduct.rules, decision.latest[row])
-        now, fate = np.zeros(len(row)), np.tile([0.0] * len(self.events) + [1, 0], (len(row), 1))
+        now, fate = np.zeros(len(row)), np.tile([0.0] * len(self.events) + [1.0, 0.0], (len(row), 1))
         usual, answers = np.full(bedside.latest.shape, np.nan), []
 
         for time in after:
