@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +38,7 @@ class Conduct(NamedTuple):
 
 
 def is_adaptive(plans: Plans) -> bool:
-    each = plans.values() if hasattr(plans, "values") else [plans]
+    each = plans.values() if isinstance(plans, Mapping) else [plans]
     return any(isinstance(plan, Plan) and plan.adaptive for plan in each)
 
 

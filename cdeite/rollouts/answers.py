@@ -25,7 +25,7 @@ from irregular_data.decision import Decision, Plans, Treatments
 from irregular_data.errors import DataError
 from solvers.threads import one_thread_each
 
-ROWS = 128  # Pairs of a subject and a plan that are simulated at once.
+ROWS, QUERIES = 128, 1024  # The most pairs of a subject and a plan that are simulated at once, and times asked of them.
 PAUSES = 8  # The fewest stops in a horizon.
 MOST_REVIEWS = 10_000
 UNSUPPORTED = 0.1  # A plan is flagged if more than this share of its courses are.
@@ -59,7 +59,7 @@ class Simulator:
         courses, conducts = zip(*(split(decision, plan, self.after.max()) for plan in plans.values()), strict=True)
         for conduct in {conduct for each in conducts for conduct in each}:
             self._require_possible(conduct)
-        fixed = Treatments.join(courses)
+        fixed, size = Treatments.join(courses), min(ROWS, 1 + QUERIES // len(self.after))
 
         @torch.no_grad()
         @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
@@ -70,7 +70,7 @@ class Simulator:
             place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
             parts, done = [], []
             for conduct, members in grouped([conducts[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
-                for rows in np.array_split(members, -(-len(members) // ROWS)):
+                for rows in np.array_split(members, -(-len(members) // size)):
                     own, subject = [tuple(part[place[rows]] for part in state) for state in states], chunk[place[rows]]
                     course = fixed.take(plan[rows] * subjects + subject)
                     parts.append(self._rows(own, subject, latest[subject], course, conduct))

@@ -19,6 +19,7 @@ from solvers.control import Control
 
 PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
 MOST_LOG_HAZARD = 8.0
+KNOTS = (-1.0, 0.0, 1.0, 2.0)  # Where a risk may bend, in the centred score of a first, straight fit.
 Features = Float[Tensor, "rows features"]
 
 
@@ -27,7 +28,12 @@ def features(belief: Belief, expected: Readings) -> Features:
     latest, inputs, doses, age = belief.states["chart"]
     readings = torch.cat([expected.clamp(-LATEST_LIMIT, LATEST_LIMIT), latest], 1)
     rising = torch.cat([inputs, doses, age], 1).log1p()
-    return torch.cat([torch.ones_like(age), readings, readings.abs(), belief.static, rising, (1 + age).rsqrt()], 1)
+    parts = [torch.ones_like(age), readings, readings.abs(), belief.static, rising, rising.square()]
+    return torch.cat(parts, 1)
+
+
+def _bends(index: Float[Tensor, "*rows"]) -> Float[Tensor, "*rows knots"]:
+    return (index[..., None] - torch.tensor(KNOTS)).relu()
 
 
 def binary_outcomes(layout: Layout) -> list[int]:
@@ -37,19 +43,22 @@ def binary_outcomes(layout: Layout) -> list[int]:
 class Risks(Chart):
     """A chart, with a regression for each event's log hazard and then for each binary outcome's log odds."""
 
-    weights: Float[Tensor, "features 1+doubts targets"]  # The fit, then draws from its posterior.
+    index: Float[Tensor, "features targets"]
+    weights: Float[Tensor, "features+knots 1+doubts targets"]  # The fit, then draws from its posterior.
 
     def __init__(self, layout: Layout, horizon: float, events: Sequence[str]) -> None:
         super().__init__(layout, horizon)
         self.events, self.binary = list(events), binary_outcomes(layout)
         self.settings |= {"events": self.events}
-        size = 3 + 4 * layout.readings + layout.static + layout.inputs + self.sources * len(MEMORIES)
-        self.register_buffer("weights", torch.zeros(size, 1 + DOUBTS, len(self.events) + len(self.binary)))
+        size = 3 + 4 * layout.readings + layout.static + 2 * (layout.inputs + self.sources * len(MEMORIES))
+        self.register_buffer("index", torch.zeros(size, len(self.events) + len(self.binary)))
+        self.register_buffer("weights", torch.zeros(size + len(KNOTS), 1 + DOUBTS, self.index.shape[1]))
 
     def read(self, belief: Belief, expected: Readings) -> tuple[Float[np.ndarray, "lanes 1+doubts _"], ...]:
         """The hazards, per unit of the model's time, and the binary outcomes' probabilities."""
-        scores = torch.tensordot(features(belief, expected), self.weights, 1).double()
-        log_hazards, log_odds = scores.split([len(self.events), len(self.binary)], 2)
+        rows, (straight, bent) = features(belief, expected), self.weights.split([len(self.index), len(KNOTS)])
+        scores = torch.tensordot(rows, straight, 1) + torch.einsum("ltk,kdt->ldt", _bends(rows @ self.index), bent)
+        log_hazards, log_odds = scores.double().split([len(self.events), len(self.binary)], 2)
         return log_hazards.clamp(max=MOST_LOG_HAZARD).exp().numpy(), log_odds.sigmoid().numpy()
 
     @torch.no_grad()
@@ -67,13 +76,18 @@ class Risks(Chart):
                 step = readings.step[chosen]
                 rows.append(probe(ensemble, control, control.lane[step], control.clock[step]))
                 values.append(readings.value[chosen])
-            targets.append(regress(torch.cat(rows), torch.cat(values), None, random))
-        for index, weights in enumerate(targets):
-            self.weights[..., index] = weights
+            targets.append((torch.cat(rows), torch.cat(values), None))
+        for place, (table, target, exposure) in enumerate(targets):
+            index = regress(table, target, exposure, random)[:, 0].float()
+            scores = (table @ index)[table.isfinite().all(1)]
+            index[0] -= scores.mean()
+            self.index[:, place] = index / scores.std(correction=0).clamp(min=1.0)
+            table = torch.cat([table, _bends(table @ self.index[:, place])], 1)
+            self.weights[..., place] = regress(table, target, exposure, random)
 
     def _hazards(
         self, ensemble: Ensemble, data: TrainingData, batches: list[Positions], random: np.random.Generator
-    ) -> list[Tensor]:
+    ) -> list[tuple[Features, Tensor, Tensor | None]]:
         """The time at risk is sampled at even steps from a random start. It stops where follow-up does."""
         follow_up, unit = data.cohort.follow_up, self.layout.scaling.time_scale
         assert follow_up is not None
@@ -93,7 +107,8 @@ class Risks(Chart):
             is_end.append(rank == counts[subject])
         ends = np.concatenate(is_end)
         seen = torch.from_numpy(happened[np.concatenate(subjects)] & ends[:, None])
-        return [regress(torch.cat(rows), one, torch.from_numpy(spacing * ~ends), random) for one in seen.T]
+        table = torch.cat(rows)
+        return [(table, one, torch.from_numpy(spacing * ~ends)) for one in seen.T]
 
 
 def risks_of(ensemble: Ensemble) -> Risks | None:

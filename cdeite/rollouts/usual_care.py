@@ -20,6 +20,7 @@ from irregular_data.layout import Layout
 from solvers.choice import Solver
 from solvers.control import Control
 
+LEAST_WAIT = 1e-3  # In the model's time, so that a runaway intensity cannot stall a course.
 Kinds = Float[np.ndarray, "lanes treatments"]
 Marks = Bool[np.ndarray, "lanes treatments"]
 
@@ -72,7 +73,8 @@ class UsualCare(nn.Module):
         triggers = np.column_stack([is_visit, rang])
         for kind in range(rang.shape[1]):
             log_odds = outputs[:, kind, 1] + torch.from_numpy(triggers[:, :-1]).double() @ triggered[:, kind]
-            triggers[:, kind + 1] |= triggers[:, : kind + 1].any(1) & (luck[0][:, kind] < log_odds.sigmoid().numpy())
+            at_atom = triggers[:, : kind + 1].any(1)
+            triggers[at_atom, kind + 1] = (luck[0][:, kind] < log_odds.sigmoid().numpy())[at_atom]
         below = outputs[..., 2:].masked_fill(self.doses.isnan(), -torch.inf).softmax(2).cumsum(2).numpy()
         chosen = self.doses.numpy()[np.arange(rang.shape[1]), (below[..., :-1] < luck[1][..., None]).sum(2)]
         return np.where(triggers[:, 1:], chosen, np.nan)
@@ -82,7 +84,7 @@ class UsualCare(nn.Module):
         log_rate = self._outputs(belief, inputs)[..., 0].nan_to_num(-torch.inf).clamp(-2 * MOST_LOG_RATE, MOST_LOG_RATE)
         wait = -np.log(luck) / log_rate.exp().numpy()
         if not self.spacing:
-            return wait
+            return wait.clip(min=LEAST_WAIT)
         age = belief.states["chart"][3].double().numpy() / self.spacing
         return (np.floor(age + 10 * TOLERANCE) + np.ceil(wait / self.spacing) - age).round(3) * self.spacing
 
