@@ -24,7 +24,8 @@ Oracle = Callable[[Decision, Sequence[Treatments], After], list[Answer]]  # An a
 
 
 class Courses(Protocol):
-    events: list[str]
+    @property
+    def events(self) -> list[str]: ...
 
     def __call__(self, decision: Decision, plans: Plans, after: After) -> xr.Dataset: ...
 

@@ -94,7 +94,7 @@ class Estimator:
             raise DataError(f"{clash[0]!r} acts on the regression that GComputation replaces. Leave out one of them.")
         self.horizon, self.seed, self.networks, self.epochs = horizon, int(seed), int(networks), epochs and int(epochs)
         self.device, self.solver = _available(device), Solver(solver) if isinstance(solver, str) else solver
-        self.events = None if events is None else list(dict.fromkeys([events] if np.ndim(events) == 0 else events))
+        self.events = None if events is None else [*dict.fromkeys(map(str, np.ravel(events)))]
         self.usual_care = bool(usual_care)
         if (self.events or usual_care) and not self._simulates:
             raise DataError("events and usual_care need simulated courses, which this estimator lacks. Use GCDE.")

@@ -14,6 +14,8 @@ from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError
 
+PLACES: dict[str, slice | int] = {"incidence": slice(-2), "event_free": -2, "event_free_time": -1}  # In a fate.
+
 
 def survival(
     fitted: Fitted,
@@ -32,13 +34,13 @@ def survival(
             "with the reasons that are events, as in events=['death']."
         )
     answer = fitted.answer(cohort, at, after, plans)
-    fate, dimensions = answer.extras["fate"], DIMENSIONS[:3]
+    fate, dimensions = answer.extras["fate"], ("subject", "after") if contrast else DIMENSIONS[:3]
     # Events rest on every outcome's course, so a doubt about any of them counts.
     support, reason = answer.weaker if contrast else answer.flags
     weakest = support.argmin(-1)[..., None]
     support, reason = (np.take_along_axis(part, weakest, -1)[..., 0] for part in (support, reason))
     if contrast:
-        fate, dimensions = fate[:, 0] - fate[:, 1], ("subject", "after")
+        fate = fate[:, 0] - fate[:, 1]
     mean = fate[..., 0, :]
     reach = gaussian_width(level) * np.sqrt(np.square(fate[..., 1:, :] - mean[..., None, :]).mean(-2))
     bounds = mean - reach, mean + reach
@@ -49,7 +51,7 @@ def survival(
 
     flags = {"support": support, "flagged": support < THRESHOLD, "reason": reason}
     values = {}
-    for name, place in {"incidence": slice(-2), "event_free": -2, "event_free_time": -1}.items():
+    for name, place in PLACES.items():
         for suffix, table in zip(("", "_lower", "_upper"), (mean, *bounds), strict=True):
             values[name + suffix] = ((*dimensions, "event") if name == "incidence" else dimensions, table[..., place])
     return answer.dataset(flags, dimensions, level).assign(values).assign_coords(event=fitted.events)

@@ -65,8 +65,10 @@ class Simulator:
         @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
         def answer(chunk: np.ndarray) -> Arrays:
             history = decision.history.take(chunk)
-            record = None if encode else self.layout.record(history, decision.at[chunk])
-            states = encode(chunk, history) if encode else self.ensemble.advance(None, record)
+            if encode:
+                states = encode(chunk, history)
+            else:
+                states = self.ensemble.advance(None, self.layout.record(history, decision.at[chunk]))
             place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
             parts, done = [], []
             for conduct, members in grouped([conducts[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
@@ -139,8 +141,9 @@ class Simulator:
 
     def _pooled(self, moment: Moment, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         centres, variances = (part[..., : self.layout.outcomes] for part in moment[:2])
-        mean, centre = (weights * expectation(self.layout, centres, variances)).sum(0), (weights * centres).sum(0)
-        return mean, centre, (weights * (variances + (centres - centre) ** 2)).sum(0)
+        centre = (weights * centres).sum(0)
+        variance = (weights * (variances + (centres - centre) ** 2)).sum(0)
+        return expectation(self.layout, centre, variance), centre, variance
 
     def _ended(self) -> Arrays:
         follow_up = self.decision.cohort.follow_up

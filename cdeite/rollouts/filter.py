@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -27,7 +27,8 @@ class Chart(nn.Module):
 
     def __init__(self, layout: Layout, horizon: float) -> None:
         super().__init__()
-        self.layout, self.horizon, self.settings = layout, horizon, {"horizon": horizon}
+        self.layout, self.horizon = layout, horizon
+        self.settings: dict[str, Any] = {"horizon": horizon}
         self.boluses = [slot.column for slot in layout.slots if slot.kind == Kind.DOSE]
         self.sources = len(self.boluses) + layout.inputs
 

@@ -15,7 +15,7 @@ from cdeite.models.forecast import State
 from cdeite.models.network import Network
 from cdeite.rollouts.filter import Belief
 from cdeite.training.data import TrainingData
-from cdeite.training.loop import run_jobs
+from cdeite.training.jobs import run_jobs
 from irregular_data.layout import Layout
 from solvers.choice import Solver
 from solvers.control import Control

@@ -125,7 +125,7 @@ def test_a_saved_model_keeps_its_events(model, answers, tmp_path):
 
 def test_a_binary_outcome_gets_a_probability(answers):
     forecast, truth = (one.sel(outcome="oliguria") for one in answers[::2])
-    assert ((0 < forecast["mean_lower"]) & (forecast["mean_lower"] < forecast["mean"])).all()
+    assert ((forecast["mean_lower"] > 0) & (forecast["mean_lower"] < forecast["mean"])).all()
     assert ((forecast["mean"] < forecast["mean_upper"]) & (forecast["mean_upper"] < 1)).all()
     assert set(np.unique(forecast[["lower", "upper"]].to_array())) == {0, 1}
     assert metrics.rmse(forecast, truth) < 0.1
