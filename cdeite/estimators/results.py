@@ -96,7 +96,7 @@ class Answer:
         flags = {"support": support, "flagged": support < THRESHOLD, "reason": reason}
         result = self.dataset(values | flags, ("subject", "after", "outcome"), level)
         if self.events:
-            result["event_free"] = (("subject", "after"), -np.diff(self.extras["fate"][..., 0, -2], axis=1)[:, 0])
+            result["event_free"] = (("subject", "after"), self._survival_gain)
         return result
 
     def average_effect(self, level: float) -> xr.Dataset:
@@ -116,7 +116,12 @@ class Answer:
             reasons[place] = f"for {counts.max()} of {len(effects)} subjects, {texts[counts.argmax()]}"
         values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
         flags = {"flagged_share": share, "flagged": flagged, "reason": reasons}
-        return self.dataset(values | flags, ("after", "outcome"), level, subjects=len(effects))
+        result = self.dataset(values | flags, ("after", "outcome"), level, subjects=len(effects))
+        return result.assign(event_free=("after", self._survival_gain.mean(0))) if self.events else result
+
+    @property
+    def _survival_gain(self) -> Float[np.ndarray, "subjects after"]:
+        return np.subtract(*self.extras["fate"][..., 0, -2].swapaxes(0, 1))
 
     @cached_property
     def _doubt(self) -> Table:

@@ -83,7 +83,8 @@ def plot(
     top.set_xlim(since - margin, until + margin)
     top.locator_params("x", steps=[1, 2, 5, 10])
     panels[-1].set_xlabel(f"{time_unit.capitalize()}s from the decision")
-    figure.suptitle(f"Subject {subject}", x=0.01, ha="left", fontweight="bold")
+    among = f", among {forecast.attrs['among']}" if "among" in forecast.attrs else ""
+    figure.suptitle(f"Subject {subject}{among}", x=0.01, ha="left", fontweight="bold")
     figure.align_ylabels(strips)
     return save(finish(figure), path)
 

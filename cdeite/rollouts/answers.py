@@ -26,6 +26,7 @@ from irregular_data.errors import DataError
 from solvers.threads import one_thread_each
 
 ROWS, QUERIES = 128, 1024  # The most pairs of a subject and a plan that are simulated at once, and times asked of them.
+CHUNK_EVENTS = 16_000  # Of the histories that are encoded at once.
 PAUSES = 8  # The fewest stops in a horizon.
 MOST_REVIEWS = 10_000
 UNSUPPORTED = 0.1  # A plan is flagged if more than this share of its courses are.
@@ -43,19 +44,14 @@ class Simulator:
         summary: Summary,
         after: Float[np.ndarray, " after"],
     ) -> None:
-        self.ensemble, self.support, self.decision, self.summary, self.after = (
-            ensemble,
-            support,
-            decision,
-            summary,
-            after,
-        )
+        self.ensemble, self.support, self.decision = ensemble, support, decision
+        self.summary, self.after = summary, after
         self.layout, self.risks = ensemble.layout, risks_of(ensemble)
         self.unit = self.layout.scaling.per_model_time(decision.cohort.time_unit)
 
     def answer(self, plans: Mapping[str, Plans], encode: Encode | None) -> tuple[Forecast, Arrays, Arrays]:
         """The forecast, its scores, and the doses and fates. Each history is encoded once."""
-        decision, (subjects, latest) = self.decision, (len(self.decision), self.decision.latest)
+        decision, subjects, latest = self.decision, len(self.decision), self.decision.latest
         courses, conducts = zip(*(split(decision, plan, self.after.max()) for plan in plans.values()), strict=True)
         for conduct in {conduct for each in conducts for conduct in each}:
             self._require_possible(conduct)
@@ -81,7 +77,8 @@ class Simulator:
             return {name: array[order] for name, array in joined(parts).items()}
 
         with one_thread_each() as cores, ThreadPoolExecutor(cores) as pool:
-            arrays = joined(list(pool.map(answer, chunks(np.ones(subjects), ROWS))))
+            work = np.maximum(decision.history.counts, CHUNK_EVENTS / ROWS)
+            arrays = joined(list(pool.map(answer, chunks(work, CHUNK_EVENTS))))
         mean, centre, variance, deviations = (arrays.pop(name) for name in Forecast._fields)
         extras = {"fate": arrays.pop("fate"), "dose": arrays.pop("dose")}
         return Forecast(mean, centre, variance, np.moveaxis(deviations, -1, 0)), arrays | self._ended(), extras
@@ -96,10 +93,8 @@ class Simulator:
     ) -> Arrays:
         history, after = self.decision.history.take(subject), self.after
         static = torch.tensor(self.layout.scaling.encode_static(history), dtype=torch.float32)
-        is_visit = np.zeros(len(subject), bool)
-        last = history.offsets[1:][history.counts > 0] - 1
-        is_visit[history.counts > 0] = ~history.is_treatment[last]
-        is_visit[history.counts > 0] &= history.time[last] == self.decision.at[subject][history.counts > 0]
+        measured_now = ~history.is_treatment & (history.time == self.decision.at[subject][history.owner])
+        is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
         pauses = [self.risks.horizon * self.unit / PAUSES] if self.risks else []
         start = Start(Belief.of(self.ensemble, states, static), latest, is_visit, self.unit, pauses)
         given, moment, plain = [course], None, None

@@ -129,9 +129,6 @@ class Belief(NamedTuple):
         shares = ensemble.linear_share.float()
         shares = torch.cat([shares, shares.mean().expand(len(columns) - len(shares))])
         spread = (loading @ covariance * loading).sum(2).clamp(min=0) + noise
-        return (
-            mean.index_copy(
-                1, torch.tensor(columns), mean[:, columns].lerp(offset + (loading * state[:, None]).sum(2), shares)
-            ),
-            variance.index_copy(1, torch.tensor(columns), variance[:, columns].lerp(spread, shares)),
-        )
+        mean[:, columns] = mean[:, columns].lerp(offset + (loading * state[:, None]).sum(2), shares)
+        variance[:, columns] = variance[:, columns].lerp(spread, shares)
+        return mean, variance

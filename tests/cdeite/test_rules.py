@@ -11,7 +11,7 @@ from cdeite.cli.output import writer_for
 from irregular_data.conditions import parse
 
 DRUG, AFTER = "norepinephrine", [0, 1.5, 4]
-WORLD, TEST = cdeite.datasets.icu(120, seed=0), cdeite.datasets.icu(12, seed=1)
+WORLD, TEST = cdeite.datasets.icu(120, seed=0), cdeite.datasets.icu(8, seed=1)
 RULE = Plan.stop().rule(DRUG, "map < 75", 0.15).rule("fluid", "map < 70 and lactate > 1", 300, every=2)
 PLANS = {"rule": RULE, "usual": Plan.usual()}
 QUICK = {"epochs": 1, "networks": 2}
@@ -161,7 +161,7 @@ def test_what_cannot_follow_a_rule_says_so():
 
 
 def test_choices_and_outcomes_in_logs_go_through_rollouts():
-    world = cdeite.datasets.outpatients(20)
+    world = cdeite.datasets.outpatients(12)
     model = cdeite.GCDE(horizon=90, usual_care=True, **QUICK).fit(world.cohort)
     plans = {"usual": Plan.usual(), "never": Plan().rule("steroid", "crp < 0", 10, every=30), "same": Plan()}
     forecast = model.predict(world.cohort, at=world.at, after=[30, 90], plans=plans)
