@@ -26,7 +26,8 @@ class Order:
     count: int | None = 1  # None repeats without end.
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     name: str
     when: str
     condition: Condition
@@ -151,8 +152,9 @@ class Plan:
             stop = "" if order.stop is None else f", stop={order.stop:g}"
             repeat = "" if order.every is None else f", every={order.every:g}, count={order.count}"
             text += f".{order.kind}({order.name!r}, {order.value!r}, {when}{stop}{repeat})"
-        for name, when, _, value, otherwise, every in self.rules:
-            text += f".rule({name!r}, when={when!r}, value={value!r}, otherwise={otherwise!r}, every={every:g})"
+        for rule in self.rules:
+            doses = f"value={rule.value!r}, otherwise={rule.otherwise!r}"
+            text += f".rule({rule.name!r}, when={rule.when!r}, {doses}, every={rule.every:g})"
         return text
 
     def _with(self, order: Order) -> Plan:
