@@ -29,13 +29,6 @@ def tidy(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
-def save(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
-    if path is not None:
-        with atomic(path) as temporary:
-            figure.savefig(temporary, format=temporary.suffix[1:] or "png")
-    return figure
-
-
 def finish(figure: Figure) -> Figure:
     """Tidy every panel, and keep users' text as text: a `$` starts no formula."""
     for axes in figure.axes:
