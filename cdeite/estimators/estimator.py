@@ -123,7 +123,7 @@ class Estimator:
         team, stem = Team.join(self.device), None
         if team.size > 1 or checkpoint is not None:
             settings = (self.encoder, self.heads, horizon, self.seed, self.solver, self.networks, self.epochs)
-            identity = fingerprint(cohort, ends, repr(settings))
+            identity = fingerprint(cohort, ends, repr((*settings, events, self.usual_care)))
             stem = None if checkpoint is None else checkpoint_stem(checkpoint, identity)
         if team.size > 1:
             team.require_same(identity)

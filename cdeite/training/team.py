@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ def under_torchrun() -> bool:
 def _leave() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+        # Gloo's threads need the GIL to free the last tensors, and abort the process if Python has begun to exit.
+        time.sleep(0.5)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,6 @@ class Team:
         from accelerate import PartialState  # Slow to import.
 
         state = PartialState(cpu=device.type == "cpu")
-        # Left to the interpreter's own exit, the group's threads can abort the process.
         atexit.unregister(_leave)
         atexit.register(_leave)
         return cls(state.process_index, state.num_processes, state)
