@@ -108,7 +108,9 @@ class Risks(Chart):
         ends = np.concatenate(is_end)
         seen = torch.from_numpy(happened[np.concatenate(subjects)] & ends[:, None])
         table = torch.cat(rows)
-        return [(table, one, torch.from_numpy(spacing * ~ends)) for one in seen.T]
+        # With no exposure at all, an event in a state that no probe saw would have an unbounded hazard.
+        exposure = torch.from_numpy(spacing * np.where(ends, 0.01, 1))
+        return [(table, one, exposure) for one in seen.T]
 
 
 def risks_of(ensemble: Ensemble) -> Risks | None:

@@ -141,3 +141,16 @@ def test_scores_for_classes():
     assert metrics.calibration_error(chance[0], seen[0]) == pytest.approx((0.1 + 0.4 + 0.65 + 0.2) / 4)
     with pytest.raises(DataError, match="binary outcome"):
         metrics.auroc(chance, chance)
+
+
+def test_deaths_in_states_that_nobody_else_reached_leave_the_hazard_finite():
+    random = np.random.default_rng(0)
+    names = ["y", *(f"lab{index}" for index in range(8))]
+    rows = [(subject, time, name, random.normal()) for subject in range(30) for time in range(9) for name in names]
+    rows += [(subject, 8.999, name, 50.0) for subject in range(12) for name in names]
+    reasons = ["death"] * 12 + [None] * 18
+    follow_up = pd.DataFrame({"subject": range(30), "start": 0, "stop": 9, "reason": reasons})
+    table = pd.DataFrame(rows, columns=["subject", "time", "variable", "value"])
+    cohort = cdeite.read_events(table, outcomes=["y"], treatments={}, time_unit="hour", follow_up=follow_up)
+    model = cdeite.GCDE(horizon=2, epochs=1, networks=2, linear=False).fit(cohort)
+    assert np.isfinite(model.survival(cohort, at=4, after=2)["incidence"]).all()
