@@ -1,0 +1,19 @@
+"""Long records with artefacts and a few deaths: the open MIMIC-IV demo, where it is at hand."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cdeite
+
+DEMO = Path(__file__).parents[3] / "shared" / "data" / "mimic_iv_demo"
+
+
+@pytest.mark.skipif(not DEMO.is_dir(), reason="needs the MIMIC-IV demo")
+def test_the_networks_alone_stay_stable_on_the_mimic_demo():
+    train, test = cdeite.read_mimic(DEMO).split(0.8)
+    model = cdeite.GCDE(horizon=4, epochs=4, networks=2, linear=False).fit(train)
+    forecast = model.predict(test, after=[1, 4])
+    assert ((forecast["mean"] > 35) & (forecast["mean"] < 130)).all()
+    assert np.isfinite(forecast["event_free"]).all()
