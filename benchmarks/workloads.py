@@ -23,11 +23,10 @@ class Workload:
     method: str = "midpoint"
     noise: cdeite.Brownian | None = None
 
-    def run(self, backend: str = "auto") -> tuple[Tensor, Tensor]:
+    def run(self) -> tuple[Tensor, Tensor]:
         """The loss, and the first layer's gradient."""
-        solver = cdeite.Solver(self.method, backend)
         # Like the peers, it does not stop to look for failures.
-        solution = cdeite.solve(self.field, self.z0, self.control, method=solver, noise=self.noise, throw=False)
+        solution = cdeite.solve(self.field, self.z0, self.control, method=self.method, noise=self.noise, throw=False)
         loss = solution.final.square().mean()
         return loss, torch.autograd.grad(loss, list(self.field.parameters()))[0]
 

@@ -151,9 +151,13 @@ class Scaling:
     def positions(self) -> dict[str, int]:
         return {variable.name: index for index, variable in enumerate(self.variables)}
 
+    def convert(self, duration: float, time_unit: str) -> float:
+        """A duration in the training cohort's unit, in this one."""
+        return duration * SECONDS[self.time_unit] / SECONDS[time_unit]
+
     def per_model_time(self, time_unit: str) -> float:
         """How many of these units make one unit of the model's time."""
-        return self.time_scale * SECONDS[self.time_unit] / SECONDS[time_unit]
+        return self.convert(self.time_scale, time_unit)
 
     def encode_static(self, cohort: Cohort) -> Float[np.ndarray, "subjects static"]:
         blank = pd.Series(np.full(len(cohort), np.nan))

@@ -45,7 +45,7 @@ class Fitted:
         return self.ensemble.layout.scaling
 
     def horizon_in(self, time_unit: str) -> float:
-        return self.horizon * self.scaling.per_model_time(time_unit) / self.scaling.time_scale
+        return self.scaling.convert(self.horizon, time_unit)
 
     def decide(self, cohort: Cohort, at: Any) -> Decision:
         require_cohort(cohort)

@@ -78,8 +78,7 @@ class Support:
         }
 
     def _horizon_in(self, time_unit: str) -> float:
-        scaling = self.drugs.scaling
-        return self.horizon * scaling.per_model_time(time_unit) / scaling.time_scale
+        return self.drugs.scaling.convert(self.horizon, time_unit)
 
     def _of_plans(
         self, summary: Summary, courses: Sequence[Treatments], after: Float[np.ndarray, " after"], horizon: float
