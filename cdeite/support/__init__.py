@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from cdeite.support import doses, habits, histories, protocols
+from cdeite.support import doses, grid, habits, histories, protocols
 from cdeite.support.exposure import DOSE, USED, Drugs
 from cdeite.support.limits import TINY, Arrays, Strains
 from cdeite.support.summary import Summary
@@ -42,7 +42,7 @@ class Support:
         ends = cohort.last if cohort.follow_up is None else cohort.follow_up["stop"].to_numpy(float)
         support = cls({}, Drugs(scaling), horizon)
         began, span = np.fmin(starts(cohort), ends), support._horizon_in(cohort.time_unit)
-        for rules in (doses, protocols, histories, habits):
+        for rules in (doses, protocols, histories, habits, grid):
             support.limits.update(rules.learn(cohort, support.drugs, span, began, ends))
         return support
 
@@ -71,6 +71,8 @@ class Support:
         strains = self._of_plans(summary, courses, times, self._horizon_in(time_unit))
         known = np.stack([course.known_until for course in courses], 1)[..., None]
         strains["the record ends before this time"] = (times > known + 1e-6 * self._horizon_in(time_unit)) / TINY
+        age = summary.elapsed[:, None, None] + np.zeros(known.shape) + times / self._horizon_in(time_unit)
+        strains[grid.REASON] = grid.strain(self.limits, age)
         past = histories.strains(self.limits, self.drugs, summary)
         return {
             **dict(zip(strains, _score(np.stack(list(strains.values())))[..., back], strict=True)),

@@ -221,3 +221,14 @@ def test_two_subjects_support_nothing():
     found = np.array(list(scores(fitted(cohort, 4), cohort, [Plan(), Plan().bolus("drug", 1)], 5, [1]).values()))
     assert ((found >= 0) & (found <= 1)).all()
     assert (found.min(0) < THRESHOLD).all()
+
+
+def test_times_between_the_points_of_a_regular_grid_are_flagged():
+    def flagged(irregular):
+        world = cdeite.datasets.pendulum(40, irregular=irregular)
+        model = cdeite.GCDE(horizon=2.5, epochs=1, networks=2, linear=False).fit(world.cohort)
+        reasons = model.predict(world.cohort, at=world.at, after=[0.25, 0.5, 0.75, 2])["reason"]
+        return reasons.astype(str).str.contains("regular grid").mean(["subject", "plan", "outcome"]).values.tolist()
+
+    assert flagged(irregular=False) == [1, 0, 1, 0]
+    assert flagged(irregular=True) == [0, 0, 0, 0]
