@@ -72,6 +72,9 @@ def measure(study: Study, reasons: bool) -> dict[str, float]:
             continue
         # A plan counts as flagged if it is at any time within the horizon and, for a real one, within its record.
         after = horizon * np.arange(1, 9) / 8
+        if spacing := support.limits["grid"][0] * horizon:  # Any time off the grid is flagged, whatever the plan.
+            early = decision.at[0] - spacing * np.floor(decision.at[0] / spacing + 1e-9)
+            after = spacing * np.floor((early + after) / spacing + 1e-9).clip(min=1) - early
         courses = [decision.treatments(plan, horizon) for plan in members]
         known = after <= np.stack([course.known_until for course in courses], 1)[..., None]
         flags = {
