@@ -176,6 +176,11 @@ class Control:
     def knots(self) -> Float[Tensor, " batch+steps"]:
         return torch.cat([self.start, self.clock])
 
+    @property
+    def last_knot(self) -> Int[Tensor, " batch"]:
+        """The row of `knots` at which each subject ends."""
+        return self.knot(torch.arange(len(self), device=self.offsets.device), self.lengths)
+
     @cached_property
     def durations(self) -> Float[Tensor, " steps"]:
         return self.clock - self.knots[self.previous]

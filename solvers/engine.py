@@ -124,7 +124,7 @@ def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
 
     unpacked = packed.argsort()
     path = torch.cat(states)[unpacked]
-    final = torch.cat([z0, path])[control.knot(torch.arange(len(control), device=z0.device), control.lengths)]
+    final = torch.cat([z0, path])[control.last_knot]
     if not jump:
         return Trajectory(final, path, z0.new_zeros(0, 2))
     return Trajectory(final, path, torch.cat(predictions)[unpacked[control.readings.step], control.readings.channel])

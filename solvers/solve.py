@@ -120,7 +120,7 @@ def _query_times(control: Control, at: Tensor | ArrayLike) -> Float[Tensor, "bat
     if times.ndim != 2 or len(times) not in (1, len(control)):
         raise ValueError(f"at must be (queries,) or ({len(control)} subjects, queries); got {tuple(times.shape)}.")
     times = times.expand(len(control), -1)
-    ends = control.knots[control.knot(torch.arange(len(control), device=times.device), control.lengths)]
+    ends = control.knots[control.last_knot]
     if (outside := (times < control.start[:, None]) | (times > ends[:, None])).any():
         lane, slot = outside.nonzero()[0].tolist()
         raise ValueError(

@@ -19,6 +19,11 @@ def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:
     return tensor.detach() - strength * (tensor - tensor.detach())
 
 
+def ramp(progress: float) -> float:
+    """The reversal's schedule, from 0 at the start of training to nearly 1 at its end."""
+    return math.tanh(5 * progress)
+
+
 def standardise(states: Float[Tensor, "rows hidden"]) -> Float[Tensor, "rows hidden"]:
     """Otherwise the encoder could hide what it knows from the adversary just by making it small."""
     centred = states - states.mean(0)
@@ -48,5 +53,5 @@ class Balancing(Head):
         return PointProcess(self.process, network.hidden, charted=False)
 
     def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
-        states = reverse_gradient(batch.knots, self.strength * math.tanh(5 * batch.progress))
+        states = reverse_gradient(batch.knots, self.strength * ramp(batch.progress))
         return module(Instants(batch.control), standardise(states)).loss.mean()

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.heads.balancing import reverse_gradient
+from cdeite.heads.balancing import ramp, reverse_gradient
 from cdeite.heads.base import Head, require_between
 from cdeite.heads.instants import Instants, treatments
 from cdeite.models.network import Network
@@ -74,6 +74,6 @@ class InterferenceBalancing(Head):
     def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
         instants = Instants(batch.control)
         own, theirs = treatments(self.layout, instants), treatments(self.layout, instants, "treatment")
-        states = reverse_gradient(batch.knots[instants.decision], self.strength * math.tanh(5 * batch.progress))
+        states = reverse_gradient(batch.knots[instants.decision], self.strength * ramp(batch.progress))
         errors = (module(torch.cat([states, own.mark], 1)) - theirs.mark).square().mean(1)
         return (errors * own.is_trial).sum() / own.is_trial.sum().clamp(min=1)

@@ -129,7 +129,7 @@ class LinearPath(nn.Module):
             offsets, state[2], state[3], stationary, keep, loading, control.readings.value[used] - offset, noise
         )
 
-        ends = control.knot(torch.arange(len(control)), control.lengths)
+        ends = control.last_knot
         last_read = control.start.scatter_reduce(0, lane, time, "amax")
         keep = torch.exp(-parameters.rate * (control.knots[ends] - last_read).float()[:, None])
         covariance = torch.lerp(stationary, filtered.covariance, keep[:, :, None] * keep[:, None])
@@ -152,7 +152,7 @@ class LinearPath(nn.Module):
         knots = self._follow(parameters.kinetics, Levels(first, second), control).take(control.knot(lane, taken))
         branch = control.branch(lane, taken, after)
         levels = self._follow(parameters.kinetics.take(lane), knots, branch)
-        levels = levels.take(branch.knot(torch.arange(len(branch)), branch.lengths))
+        levels = levels.take(branch.last_knot)
 
         keep = torch.exp(-parameters.rate[lane] * after.float()[:, None])
         stationary = Parameters(self.shapes, self.points[:1], control.static[:1]).stationary()[0]

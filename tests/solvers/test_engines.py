@@ -12,7 +12,7 @@ FULL = {"activation": "silu", "relax": (0.01, 30), "diffusion": True}
 
 
 def outputs_and_gradients(field, jump, z0, control, method):
-    ends = control.knots[control.knot(torch.arange(len(control), device=z0.device), control.lengths)]
+    ends = control.knots[control.last_knot]
     at = ends[:, None] * ends.new_tensor([0.9, 0.0, 0.37])
     noise = Brownian(3, 2) if field.diffusion else None
     solution = solve(field, z0, control, jump=jump, method=method, at=at, noise=noise, keep_states=True)
