@@ -38,7 +38,7 @@ _HOMES = {
     "solvers.fields": ["MLPField", "SurpriseJump", "Terms"],
     "solvers.solve": ["Solution", "SolverError", "solve"],
 }
-_MODULES = ["datasets", "encoders", "heads", "metrics", "simple_forecasts"]
+_MODULES = ["baselines", "datasets", "encoders", "heads", "metrics", "simple_forecasts"]
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = [*_HOME_OF, *_MODULES]
 

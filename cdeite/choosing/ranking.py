@@ -11,9 +11,9 @@ import xarray as xr
 
 from cdeite.choosing.aims import RIVALS, Aim
 from cdeite.estimators.coupled import Coupled
-from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
 from cdeite.estimators.forecasting import chunks
+from cdeite.estimators.model import Model
 from cdeite.estimators.results import Answer, require_level
 from cdeite.heads.base import require_between
 from cdeite.rollouts.followers import RESERVED
@@ -31,7 +31,7 @@ Limits = Mapping[str, float]
 
 @lists_options
 def rank(
-    model: Estimator,
+    model: Model,
     cohort: Cohort,
     plans: Mapping[str, Plans],
     *,
@@ -64,7 +64,7 @@ def rank(
 
 
 def search(
-    model: Estimator,
+    model: Model,
     cohort: Cohort,
     doses: Mapping[str, Sequence[float]],
     *,
@@ -135,8 +135,8 @@ def _ranked(
 
 
 def _fitted(model: object) -> Fitted:
-    if not isinstance(model, Estimator):
-        raise DataError(f"Ranking needs an Estimator such as GCDE as its first argument; got a {type(model).__name__}.")
+    if not isinstance(model, Model):
+        raise DataError(f"Ranking needs an estimator such as GCDE as its first argument; got a {type(model).__name__}.")
     if isinstance(model.fitted, Coupled):
         raise DataError("Ranking chooses for each subject alone, but this model couples them. Compare with predict.")
     return model.fitted

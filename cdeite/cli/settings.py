@@ -15,7 +15,7 @@ from irregular_data.errors import DataError, require_known
 from irregular_data.plan import Plan
 
 if TYPE_CHECKING:
-    from cdeite.estimators.estimator import Estimator
+    from cdeite.estimators.model import Model
     from irregular_data.cohort import Cohort
 
 SECTIONS = ("data", "model", "forecast", "plans")
@@ -75,12 +75,13 @@ class Settings:
             raise DataError(f"The {name} reader takes one path, but got {len(sources)}.")
         return reader(list(sources) if len(sources) > 1 else sources[0], **options)
 
-    def estimator(self) -> Estimator:
-        options = dict(self.model)
-        known = [name for name in cdeite.__all__ if name[0].isupper() and hasattr(getattr(cdeite, name), "fit")]
+    def estimator(self) -> Model:
+        from cdeite.estimators.catalogue import catalogue
+
+        options, known = dict(self.model), catalogue()
         with _inside(self.path, "model"):
             require_known("estimator", name := options.pop("estimator", "GCDE"), known)
-            _require_arguments(preset := getattr(cdeite, name), options)
+            _require_arguments(preset := known[name], options)
             return preset(**options)
 
     def plan(self, name: str) -> Plan:

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.special import ndtri
 
 from cdeite.estimators.forecasting import forecast
-from cdeite.models.ensemble import Ensemble
+from cdeite.models.committee import Committee
 from cdeite.training.data import TrainingData
 from irregular_data.decision import Decision
 from irregular_data.layout import starts
@@ -35,7 +35,7 @@ class Calibration:
         return gaussian_width(level) * np.stack([np.interp(share, middles, ratios) for ratios in by_bin], 1)
 
     @classmethod
-    def fit(cls, ensemble: Ensemble, data: TrainingData) -> "Calibration":
+    def fit(cls, ensemble: Committee, data: TrainingData) -> "Calibration":
         """Forecast from random decision times under the treatments really given.
 
         A target is the first measurement after a random time, so that closely watched stretches do not dominate.

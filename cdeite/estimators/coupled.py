@@ -13,6 +13,7 @@ from cdeite.estimators.fitted import Fitted, require_cohort
 from cdeite.estimators.forecasting import CHUNK_STEPS, Encode, chunks, forecast, join
 from cdeite.estimators.results import Answer
 from cdeite.heads.graph import GraphCoupling
+from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import Forecast
 from cdeite.models.visits import DIGITS
 from cdeite.training.data import TrainingData
@@ -39,6 +40,7 @@ def couple(data: TrainingData) -> TrainingData:
 
 @dataclass(frozen=True, eq=False)
 class Coupled(Fitted):
+    ensemble: Ensemble
     coupling: GraphCoupling
 
     @cached_property
@@ -89,7 +91,7 @@ class Coupled(Fitted):
         with one_thread_each():
             parts = [
                 ensemble.advance(None, ensemble.layout.record(history.take(some), joint.at[some]))
-                for some in chunks(history.counts / 2, CHUNK_STEPS[ensemble.networks[0].device.type])
+                for some in chunks(history.counts / 2, CHUNK_STEPS[ensemble.device.type])
             ]
         states = [tuple(map(torch.cat, zip(*member, strict=True))) for member in zip(*parts, strict=True)]
         return lambda subjects, _: [tuple(part[subjects] for part in state) for state in states]

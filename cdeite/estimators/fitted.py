@@ -11,6 +11,7 @@ from jaxtyping import Float
 from cdeite.estimators.calibration import Calibration
 from cdeite.estimators.forecasting import Encode, chunks, forecast, join
 from cdeite.estimators.results import Answer
+from cdeite.models.committee import Committee
 from cdeite.models.ensemble import Ensemble
 from cdeite.rollouts.answers import Simulator, joined
 from cdeite.rollouts.risks import risks_of
@@ -28,7 +29,7 @@ CHUNK_EVENTS = 1_000_000  # Cutting histories takes several times their memory, 
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    ensemble: Ensemble
+    ensemble: Committee
     calibration: Calibration
     support: Support
     horizon: float  # In the training cohort's time unit.
@@ -87,8 +88,8 @@ class Fitted:
         times = self.times(after, cohort.clock)
         question = (self.scaling, decision, plans, times, self.horizon_in(cohort.time_unit))
         summary, risks = summary or self.support.summarise(decision), risks_of(self.ensemble)
-        rolls_itself = self.ensemble.networks[0].decoder is None
-        if rolls_itself and ((risks and risks.weights.numel()) or any(map(is_adaptive, plans.values()))):
+        needs_courses = (risks and risks.weights.numel()) or any(map(is_adaptive, plans.values()))
+        if needs_courses and isinstance(self.ensemble, Ensemble) and self.ensemble.networks[0].decoder is None:
             simulator = Simulator(self.ensemble, self.support, decision, summary, times)
             return Answer(*question, *simulator.answer(plans, encode), self.events)
         courses = [decision.treatments(plan, times.max()) for plan in plans.values()]

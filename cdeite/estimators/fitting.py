@@ -52,8 +52,7 @@ def linear_steps(data: TrainingData) -> int:
 
 def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleList, data: TrainingData) -> Job:
     random = np.random.default_rng(network.seed)
-    resampled = random.exponential(size=data.persons.max() + 1)[data.persons]
-    resampled = torch.tensor(resampled / resampled[data.train].mean(), dtype=torch.float32, device=data.device)
+    resampled = data.bootstrap(random)
     readings = max(len(data.select(data.sample).readings), 1) / len(data.sample)
     both = nn.ModuleList([network, modules]).to(data.device)
     wants_states = any(type(head).loss is not Head.loss for head in heads)

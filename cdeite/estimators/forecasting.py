@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from jaxtyping import Float
 
-from cdeite.models.ensemble import Ensemble
+from cdeite.models.committee import Committee
 from cdeite.models.forecast import Forecast, Future, State
 from cdeite.models.visits import DIGITS
 from irregular_data.cohort import Cohort
@@ -19,7 +19,7 @@ Encode = Callable[[np.ndarray, Cohort], list[State]]  # From subjects' positions
 
 
 def forecast(
-    ensemble: Ensemble,
+    ensemble: Committee,
     decision: Decision,
     courses: Sequence[Treatments],
     after: Float[np.ndarray, "subjects after"],
@@ -28,7 +28,7 @@ def forecast(
     """Arrays of (subjects, plans, after, outcomes). Each history is encoded once, however many plans there are."""
     layout, history = ensemble.layout, decision.history
     span = after.max() / layout.scaling.per_model_time(history.time_unit)
-    budget = CHUNK_STEPS[ensemble.networks[0].device.type]
+    budget = CHUNK_STEPS[ensemble.device.type]
     parts = chunks(np.maximum(history.counts / 2, len(courses) * (span + after.shape[1])), budget)
 
     def answer(subjects: np.ndarray) -> Forecast:
@@ -50,7 +50,7 @@ def forecast(
 
 
 def forecast_from(
-    ensemble: Ensemble,
+    ensemble: Committee,
     states: Sequence[State],
     cohort: Cohort,
     courses: Sequence[Treatments],

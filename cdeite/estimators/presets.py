@@ -1,24 +1,18 @@
 """The named methods, each an encoder and some heads. Further options are those of `Estimator`, such as `seed`."""
 
-import datetime
-import inspect
 from typing import Any, ClassVar
 
 from cdeite import encoders, heads
 from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.model import Horizon
 from irregular_data.errors import require_known
-
-Horizon = float | datetime.timedelta
 
 
 class Preset(Estimator):
     """An estimator whose head is fixed, and is set up by keywords."""
 
     def __init__(self, head: heads.Head, horizon: Horizon, options: dict[str, Any]) -> None:
-        names = (name for kind in (type(self), Estimator) for name in inspect.signature(kind).parameters)
-        valid = [name for name in dict.fromkeys(names) if name not in ("heads", "options")]
-        for name in options:
-            require_known("option", name, valid)
+        self._require_options(options, Estimator)
         super().__init__(heads=[head], horizon=horizon, **options)
 
 

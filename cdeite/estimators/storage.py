@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,11 @@ from torch import Tensor
 from cdeite import encoders, heads
 from cdeite.estimators import presets
 from cdeite.estimators.calibration import Calibration
+from cdeite.estimators.catalogue import catalogue
 from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.model import Model
+from cdeite.estimators.standalone import Standalone
+from cdeite.models.committee import Committee, Member
 from cdeite.models.linear_path import LinearPath
 from cdeite.rollouts.followers import rebuild_followers
 from cdeite.support import Support
@@ -26,8 +30,10 @@ from irregular_data.layout import Layout
 from irregular_data.scaling import Scaling
 from solvers.choice import Solver
 
-FORMAT = 1
+FORMAT = 2
 OPTIONS = ("horizon", "seed", "networks", "epochs", "events", "usual_care")
+
+Rest = tuple[Calibration, Support, float]  # What a fitted model holds beside its forecasters, with the horizon.
 
 
 @dataclass
@@ -43,23 +49,10 @@ class AbsentHead(heads.Head):
         )
 
 
-def save(model: Estimator, path: str | PathLike[str]) -> None:
+def save(model: Model, path: str | PathLike[str]) -> None:
     fitted = model.fitted
-    if not _is_own(model.encoder, encoders):
-        raise DataError(f"The encoder {model.encoder!r} could not be rebuilt from a file. Save with ODE, CDE or SDE.")
-    kept = [head if _is_own(head, heads) else AbsentHead(type(head).__name__, head.diffusion) for head in model.heads]
-    description = {
-        "format": FORMAT,
-        "estimator": type(model).__name__ if _is_own(model, presets) else "Estimator",
-        "encoder": _describe(model.encoder),
-        "heads": [_describe(head) for head in kept],
-        "solver": asdict(model.solver),
-        "options": {name: getattr(model, name) for name in OPTIONS},
-        "scaling": asdict(fitted.scaling),
-        "linear": fitted.ensemble.linear and fitted.ensemble.linear.columns,
-        "followers": {name: follower.settings for name, follower in fitted.ensemble.followers.items()},
-        "unstated": fitted.unstated,
-    }
+    own = _describe_parts(model) if isinstance(model, Estimator) else _describe_members(cast(Standalone, model))
+    description = {"format": FORMAT, "scaling": asdict(fitted.scaling), **own}
     arrays = {"calibration": fitted.calibration.ratios} | {
         f"support.{name}": array for name, array in fitted.support.arrays().items()
     }
@@ -71,36 +64,63 @@ def save(model: Estimator, path: str | PathLike[str]) -> None:
 
 
 @lists_options
-def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estimator:
+def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Model:
     """Open a saved model on this device, whichever it was fitted on."""
     description, tensors = _read(Path(path).expanduser())
 
     def section(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
+    scaling, horizon = Scaling.from_dict(description["scaling"]), description["options"]["horizon"]
+    support = Support.from_arrays({name: part.numpy() for name, part in section("support.").items()}, scaling, horizon)
+    rest = (Calibration(tensors["calibration"].numpy()), support, horizon)
+    with torch.random.fork_rng([]):
+        model = (_from_members if "members" in description else _from_parts)(description, scaling, device, rest)
+    model.fitted.ensemble.load_state_dict(section("ensemble."))
+    return model
+
+
+def _describe_parts(model: Estimator) -> dict[str, Any]:
+    if not _is_own(model.encoder, encoders):
+        raise DataError(f"The encoder {model.encoder!r} could not be rebuilt from a file. Save with ODE, CDE or SDE.")
+    kept = [head if _is_own(head, heads) else AbsentHead(type(head).__name__, head.diffusion) for head in model.heads]
+    return {
+        "estimator": type(model).__name__ if _is_own(model, presets) else "Estimator",
+        "encoder": _describe(model.encoder),
+        "heads": [_describe(head) for head in kept],
+        "solver": asdict(model.solver),
+        "options": {name: getattr(model, name) for name in OPTIONS},
+        "linear": model.ensemble.linear and model.ensemble.linear.columns,
+        "followers": {name: follower.settings for name, follower in model.ensemble.followers.items()},
+        "unstated": model.fitted.unstated,
+    }
+
+
+def _from_parts(description: dict[str, Any], scaling: Scaling, device: str | torch.device, rest: Rest) -> Model:
     kind = getattr(presets, description["estimator"])
     model: Estimator = kind.__new__(kind)
-    encoder, own_heads = (
-        _rebuild(description["encoder"], encoders),
-        [_rebuild(head, heads) for head in description["heads"]],
-    )
-    Estimator.__init__(
-        model, encoder, own_heads, device=device, solver=Solver(**description["solver"]), **description["options"]
-    )
-    layout, horizon = (
-        Layout(Scaling.from_dict(description["scaling"]), encoder.infused),
-        description["options"]["horizon"],
-    )
-    with torch.random.fork_rng([]):
-        ensemble = model.assemble(layout, description["linear"] and LinearPath(layout, description["linear"]))
-        rebuild_followers(ensemble, description.get("followers", {}))
-    ensemble.load_state_dict(section("ensemble."))
-    support = Support.from_arrays(
-        {name: array.numpy() for name, array in section("support.").items()}, layout.scaling, horizon
-    )
-    model.adopt(
-        ensemble, Calibration(tensors["calibration"].numpy()), support, horizon, description.get("unstated", ())
-    )
+    encoder, solver = _rebuild(description["encoder"], encoders), Solver(**description["solver"])
+    own_heads = [_rebuild(head, heads) for head in description["heads"]]
+    Estimator.__init__(model, encoder, own_heads, device=device, solver=solver, **description["options"])
+    layout = Layout(scaling, encoder.infused)
+    ensemble = model.assemble(layout, description["linear"] and LinearPath(layout, description["linear"]))
+    rebuild_followers(ensemble, description.get("followers", {}))
+    model.adopt(ensemble, *rest, description.get("unstated", ()))
+    return model
+
+
+def _describe_members(model: Standalone) -> dict[str, Any]:
+    if (name := type(model).__name__) not in catalogue():
+        raise DataError(f"{name} could not be rebuilt from a file. Only cdeite's own estimators can be saved.")
+    members = cast(list[Member], model.fitted.ensemble.replicates)
+    shapes = [{"seed": member.seed, **member.shape} for member in members]
+    return {"estimator": name, "options": model.options, "members": shapes}
+
+
+def _from_members(description: dict[str, Any], scaling: Scaling, device: str | torch.device, rest: Rest) -> Model:
+    model: Standalone = catalogue()[description["estimator"]](device=device, **description["options"])
+    members = [model.member(Layout(scaling, model.infused), **shape) for shape in description["members"]]
+    model.adopt(Committee(members).to(model.device).eval(), *rest)
     return model
 
 

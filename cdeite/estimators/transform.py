@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from cdeite.estimators.fitting import linear_steps
 from cdeite.models.forecast import TAIL
 from cdeite.models.linear_fit import LinearFit, linear_path_for
 from cdeite.models.linear_path import Parameters
@@ -15,7 +16,11 @@ from irregular_data.scaling import Scaling
 SAMPLE_EVENTS = 60_000
 
 
-def choose_scaling(data: TrainingData, steps: int) -> Scaling:
+def on_best_scales(data: TrainingData) -> TrainingData:
+    return replace(data, layout=replace(data.layout, scaling=_choose_scaling(data, linear_steps(data) // 4 + 1)))
+
+
+def _choose_scaling(data: TrainingData, steps: int) -> Scaling:
     """Box and Cox's comparison, by the likelihood of a short fit of the linear path on each scale.
 
     Simpler tests mistake the spread that drugs and closer watching cause for the spread of a skewed outcome.

@@ -1,7 +1,6 @@
 """The hazard of each event and the chance of each binary outcome, as regressions on what the filter knows."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cdeite.heads.instants import LATEST_LIMIT
+from cdeite.models.committee import Committee
 from cdeite.models.ensemble import Ensemble
 from cdeite.rollouts.filter import MEMORIES, Belief, Chart, Readings
 from cdeite.rollouts.regression import DOUBTS, regress
@@ -113,8 +113,8 @@ class Risks(Chart):
         return [(table, one, exposure) for one in seen.T]
 
 
-def risks_of(ensemble: Ensemble) -> Risks | None:
-    return cast(Risks, ensemble.followers["chart"]) if "chart" in ensemble.followers else None
+def risks_of(committee: Committee) -> Risks | None:
+    return next((one for one in committee.everyone if isinstance(one, Risks)), None)
 
 
 def probe(ensemble: Ensemble, control: Control, lane: Int[Tensor, " rows"], time: Float[Tensor, " rows"]) -> Features:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from torch import Tensor
 
 from cdeite.training.team import Team
 from irregular_data.cohort import Cohort
@@ -73,6 +74,11 @@ class TrainingData:
     def sample(self) -> Positions:
         """Training subjects from all through the cohort, few enough to solve at once."""
         return self.train[:: 1 + int(self.mean_events * len(self.train)) // SAMPLE_EVENTS]
+
+    def bootstrap(self, random: np.random.Generator) -> Float[Tensor, " subjects"]:
+        """Each subject's weight in a Bayesian bootstrap of the persons. Those who train average 1."""
+        weights = random.exponential(size=self.persons.max() + 1)[self.persons]
+        return torch.tensor(weights / weights[self.train].mean(), dtype=torch.float32, device=self.device)
 
     @cached_property
     def whole(self) -> Control | None:

@@ -10,13 +10,14 @@ import xarray as xr
 
 import cdeite
 from cdeite import Plan, encoders, heads
+from cdeite.estimators.catalogue import catalogue
+from cdeite.estimators.presets import GraphPreset
 
 AT, AFTER, HORIZON = 9.0, [0.5, 2.0, 4.0], 4
 PLANS = {"none": Plan.stop(), "treat": Plan().rate("norepinephrine", 0.1, start=0.25).bolus("fluid", 500, at=1)}
 NUMBERS = ["mean", "lower", "upper", "mean_lower", "mean_upper"]
 ALL_HEADS = [heads.Balancing(), heads.TreatmentWeights(), heads.IntensityWeights(multitask=True), heads.Epistemic()]
-ESTIMATORS = {name: getattr(cdeite, name) for name in ("GCDE", "TECDE", "SCIPNet", "TESARCDE", "CFODE")} | {
-    "regression": cdeite.Estimator,
+ESTIMATORS = {name: kind for name, kind in catalogue().items() if not issubclass(kind, GraphPreset)} | {
     "all heads": partial(cdeite.Estimator, encoders.SDE(), ALL_HEADS),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -109,7 +110,7 @@ def test_a_dose_changes_the_forecast_after_it_and_not_before(model, cohort):
 def test_a_saved_model_loads_on_any_device(model, device, destination, cohort, tmp_path):
     model.save(tmp_path / "model.cdeite")
     loaded = cdeite.load(tmp_path / "model.cdeite", device=destination)
-    assert (type(loaded), loaded.encoder, loaded.heads) == (type(model), model.encoder, model.heads)
+    assert (type(loaded), repr(loaded)) == (type(model), repr(model))
     assert_same(ask(loaded, cohort), ask(model, cohort), 0 if destination == device else 1e-3)
 
 

@@ -1,0 +1,3 @@
+"""Discrete-time estimators, which bin a cohort themselves."""
+
+__all__: list[str] = []
