@@ -141,6 +141,17 @@ class Decision:
             np.where(observed, record_ends - self.at, np.inf),
         )
 
+    def first_change(self, course: Treatments) -> Float[np.ndarray, " subjects"]:
+        """When the course first gives a bolus, or alters a rate or a choice. Infinite if it never does."""
+        kinds = np.array([variable.kind for variable in self.cohort.variables])
+        running = np.where(kinds == "choice", self.latest, np.nan_to_num(self.latest) * (kinds == "rate"))
+        owner = np.arange(len(self)).repeat(np.diff(course.offsets))
+        stopped = running > 0
+        stopped[owner[course.time == 0], course.variable[course.time == 0]] = False
+        first, differs = np.where(stopped.any(1), 0, np.inf), course.value != running[owner, course.variable]
+        np.minimum.at(first, owner[differs], course.time[differs])
+        return first
+
     def assign(self, plans: Plans) -> tuple[list[Plan], Int[np.ndarray, " subjects"]]:
         """The distinct plans, and which one each subject gets."""
         if isinstance(plans, Plan):

@@ -83,7 +83,7 @@ class Aim:
             values = abs(values - self.low)
         if self.kind == "within":
             scale = answer.scaling.scales[index]
-            width = calibration.width(CORE, answer.after / answer.horizon)[:, index] / gaussian_width(CORE)
+            width = answer.width(CORE, calibration)[..., index] / gaussian_width(CORE)
             centres, spread = centre + scale.apply(values) - scale.apply(mean), width * np.sqrt(variance)
             low = scale.apply(np.array(self.low)) if scale.shift is None or self.low > 0 else -np.inf
             values = ndtr((scale.apply(np.array(self.high)) - centres) / spread) - ndtr((low - centres) / spread)

@@ -1,14 +1,19 @@
-"""Widths of measurement intervals, by outcome and horizon, from held-out subjects. The centre is never moved."""
+"""Widths of measurement intervals, from held-out subjects. The centre is never moved.
+
+They are found for each outcome and horizon, and apart for forecasts across a change of treatment. Such changes
+can be a small part of the records and most of the error.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
 from cdeite.estimators.forecasting import forecast
 from cdeite.models.committee import Committee
 from cdeite.training.data import TrainingData
+from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.decision import Decision
 from irregular_data.layout import starts
 from irregular_data.neighbours import without_outcomes
@@ -16,7 +21,7 @@ from irregular_data.plan import Plan
 
 LEVELS = np.array([0.5, 0.7, 0.8, 0.9, 0.95, 0.99])
 EDGES = np.array([0, 0.1, 0.25, 0.5, 1])  # Bins, as shares of the horizon.
-DECISIONS, PER_SUBJECT = 1200, 12
+DECISIONS, PER_SUBJECT = 1800, 18
 PRIOR_TARGETS = 50  # A bin's widths lean on those of all bins, and those on the Gaussian's, by this many targets.
 
 
@@ -26,17 +31,20 @@ def gaussian_width(level: float | np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Calibration:
-    ratios: Float[np.ndarray, "outcomes bins levels"]  # Of the width that covered, to the Gaussian's.
+    ratios: Float[np.ndarray, "2 outcomes bins levels"]  # Of the width that covered to the Gaussian's, by `changed`.
 
-    def width(self, level: float, share: Float[np.ndarray, " after"]) -> Float[np.ndarray, "after outcomes"]:
+    def width(
+        self, level: float, share: Float[np.ndarray, " after"], changed: Bool[np.ndarray, "*lanes after"]
+    ) -> Float[np.ndarray, "*lanes after outcomes"]:
         """An interval's half-width in standard deviations, at these shares of the horizon."""
-        by_bin = np.apply_along_axis(lambda ratios: np.interp(level, LEVELS, ratios), 2, self.ratios)
+        by_bin = np.apply_along_axis(lambda ratios: np.interp(level, LEVELS, ratios), -1, self.ratios)
         middles = (EDGES[1:] + EDGES[:-1]) / 2
-        return gaussian_width(level) * np.stack([np.interp(share, middles, ratios) for ratios in by_bin], 1)
+        steady, upset = np.apply_along_axis(lambda ratios: np.interp(share, middles, ratios), -1, by_bin)
+        return gaussian_width(level) * np.where(changed[..., None], upset.T, steady.T)
 
     @classmethod
     def fit(cls, ensemble: Committee, data: TrainingData) -> "Calibration":
-        """Forecast from random decision times under the treatments really given.
+        """Forecast under the treatments really given.
 
         A target is the first measurement after a random time, so that closely watched stretches do not dominate.
         """
@@ -44,8 +52,7 @@ class Calibration:
         horizon, outcomes, bins = data.horizon * layout.scaling.time_scale, layout.outcomes, len(EDGES) - 1
         subjects = data.validation.repeat(min(-(-DECISIONS // len(data.validation)), PER_SUBJECT))
         cohort = data.cohort.take(subjects)
-        start = starts(cohort)
-        at = start + random.random(len(cohort)) * (data.ends[subjects] - start)
+        at = _decision_times(cohort, data.ends[subjects], random)
         earliest = horizon * random.uniform(np.append(0, EDGES[1:-1] * 0.8), EDGES[1:] * 0.8, (len(cohort), bins))
         after, values = np.zeros((len(cohort), outcomes, bins)), np.full((len(cohort), outcomes, bins), np.nan)
         lane, since = np.arange(len(cohort))[:, None], cohort.time - at.repeat(cohort.counts)
@@ -58,18 +65,31 @@ class Calibration:
             after[:, outcome][exists], values[:, outcome][exists] = since[targets], scale.apply(cohort.value[targets])
 
         decision = Decision(without_outcomes(cohort, at), at)  # No forecast is shown its neighbours' future.
-        answers = forecast(
-            ensemble, decision, [decision.treatments(Plan.observed(), horizon)], after.reshape(len(at), -1)
-        )
+        course = decision.treatments(Plan.observed(), horizon)
+        answers = forecast(ensemble, decision, [course], after.reshape(len(at), -1))
         centre, variance = (np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in answers[1:3])
         errors, places = abs(values - centre) / np.sqrt(variance), np.digitize(after / horizon, EDGES[1:-1], right=True)
-        ratios = np.empty((outcomes, bins, len(LEVELS)))
+        # A later change answers later readings, so sorting by it would sort by the error.
+        changed, ratios = decision.first_change(course) == 0, np.empty((2, outcomes, bins, len(LEVELS)))
         for outcome in range(outcomes):
             overall = _ratios(errors[:, outcome], np.ones(len(LEVELS)))
-            ratios[outcome] = [
-                _ratios(errors[:, outcome][places[:, outcome] == index], overall) for index in range(bins)
-            ]
+            for group, members in enumerate((~changed, changed)):
+                own, place = errors[members, outcome], places[members, outcome]
+                prior = _ratios(own, overall)
+                ratios[group, outcome] = [_ratios(own[place == index], prior) for index in range(bins)]
         return cls(ratios)
+
+
+def _decision_times(
+    cohort: Cohort, ends: Float[np.ndarray, " subjects"], random: np.random.Generator
+) -> Float[np.ndarray, " subjects"]:
+    """A third fall on one of the subject's treatments, if there is any, and the rest anywhere in the record."""
+    start, share = starts(cohort), random.random(len(cohort))
+    at = start + share * (ends - start)
+    counts = np.bincount(cohort.owner[cohort.is_treatment], minlength=len(cohort))
+    moved = (counts > 0) & (random.random(len(cohort)) < 1 / 3)
+    at[moved] = cohort.time[cohort.is_treatment][(offsets_of(counts)[:-1] + (share * counts).astype(int))[moved]]
+    return at
 
 
 def _ratios(errors: np.ndarray, prior: Float[np.ndarray, " levels"]) -> Float[np.ndarray, " levels"]:

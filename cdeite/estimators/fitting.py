@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cdeite.heads.base import Head
 from cdeite.models.ensemble import Ensemble
-from cdeite.models.forecast import TAIL, surprise_loss
+from cdeite.models.forecast import TAIL, log_spreads, surprise_loss
 from cdeite.models.linear_fit import LinearFit
 from cdeite.models.linear_path import LinearPath, Parameters
 from cdeite.models.network import Network
@@ -65,10 +65,10 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
     ) -> tuple[Batch, Float[Tensor, " batch"]]:
         batch = run_batch(network, data, subjects, random, progress, wants_states)
         control, total = batch.control, batch.initial.new_zeros(len(subjects))
-        each = surprise_loss(batch.expected, control.readings.value)
+        each = surprise_loss(batch.expected, control.readings.value, log_spreads(data.layout, control.readings.channel))
         total = total.index_add(0, control.lane[control.readings.step], each) / readings
         if windows := batch.windows:
-            each = surprise_loss(windows.expected, windows.value)
+            each = surprise_loss(windows.expected, windows.value, log_spreads(data.layout, windows.outcome))
             each = each * (weighting(batch) if weighting else 1) * len(subjects) / max(len(each), 1)
             total = total.index_add(0, windows.lane[windows.window], each)
         return batch, total

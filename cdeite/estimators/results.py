@@ -15,7 +15,7 @@ from scipy.special import expit, logit
 from cdeite.estimators.calibration import Calibration, gaussian_width
 from cdeite.models.forecast import Forecast
 from cdeite.support import THRESHOLD
-from irregular_data.bedside import is_adaptive
+from irregular_data.bedside import is_adaptive, split
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
@@ -54,7 +54,7 @@ class Answer:
 
     def prediction(self, level: float, calibration: Calibration) -> xr.Dataset:
         mean, centre, variance, _ = self.forecast
-        reach = calibration.width(level, self.after / self.horizon) * np.sqrt(variance)
+        reach = self.width(level, calibration) * np.sqrt(variance)
         mean_lower, mean_upper = self._around(mean, mean_reach := gaussian_width(level) * self._doubt)
         support, reason = self.flags
         values = {
@@ -82,6 +82,15 @@ class Answer:
             result.coords["treatment"] = self.dosed
             result["dose"] = ((*DIMENSIONS[:3], "treatment"), self.extras["dose"])
         return result
+
+    def width(self, level: float, calibration: Calibration) -> Table:
+        """A measurement interval's half-width in standard deviations. A plan that adapts may change at once."""
+        changes = []
+        for plan in self.plans.values():
+            (distinct, which), course = self.decision.assign(plan), split(self.decision, plan, self.after.max())[0]
+            adapts = np.array([one.adaptive for one in distinct])[which]
+            changes.append(np.where(adapts, 0, self.decision.first_change(course)))
+        return calibration.width(level, self.after / self.horizon, np.stack(changes, 1)[..., None] < self.after)
 
     @property
     def dosed(self) -> list[str]:

@@ -143,6 +143,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise DataError(
             f"{str(path)!r} has format {description['format']}, and this cdeite reads {FORMAT}. Upgrade cdeite."
         )
+    if description["format"] == 1:  # It had one set of widths, whether or not treatment changed.
+        tensors["calibration"] = torch.stack([tensors["calibration"]] * 2)
     return description, tensors
 
 

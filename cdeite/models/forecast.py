@@ -23,17 +23,41 @@ Draws = Float[np.ndarray, "draws lanes after outcomes"]
 
 LOG_SCALES = (-6.0, 3.0)  # Bounds on a reading's noise, in standard units.
 TAIL = 4.0
+NEARLY_ZERO = (
+    -3.0
+)  # In logs, from the mean. Anything lower counts as this, so that a cure is not taken for an artefact.
 
 
 def surprise_loss(
-    expected: Float[Tensor, "readings 2"], value: Float[Tensor, " readings"]
-) -> Float[Tensor, " readings"]:
-    """Gaussian up to TAIL deviations, so that it fits the mean, and logarithmic beyond, so that artefacts do not."""
+    expected: Float[Tensor, "*readings 2"],
+    value: Float[Tensor, "*readings"],
+    log_spread: Float[Tensor, "*readings"] | None = None,
+) -> Float[Tensor, "*readings"]:
+    """Gaussian up to TAIL deviations, so that it fits the mean, and logarithmic beyond, so that artefacts do not.
+
+    A reading in logs has a `log_spread` above 0, and gets the gamma deviance in place of the squared error.
+    The two agree on a log-normal reading. On any other, only the deviance fits the mean in the user's units.
+    """
     mean, log_scale = expected.unbind(-1)
     bounded = log_scale.clamp(*LOG_SCALES)
-    squared = ((value - mean) * torch.exp(-bounded)).square()
+    surprise = (value - mean) * torch.exp(-bounded)
+    squared = surprise.square() if log_spread is None else _deviance(surprise, log_spread * bounded.exp())
     core = squared.clamp(max=TAIL**2) + TAIL**2 * torch.log(squared.clamp(min=TAIL**2) / TAIL**2)
     return core / 2 + bounded + (log_scale - bounded).abs()
+
+
+def _deviance(surprise: Float[Tensor, "*readings"], noise: Float[Tensor, "*readings"]) -> Float[Tensor, "*readings"]:
+    """`noise` is the deviation in logs. Past 1 a lower moment is fitted, since the mean then rests on rare readings."""
+    noise = noise.double().clamp(1e-5, 1)
+    log_ratio = (noise * surprise - noise.square() / 2).clamp(max=30)  # Of the reading to its mean.
+    log_ratio = log_ratio + (NEARLY_ZERO - log_ratio).clamp(min=0).detach()
+    return (2 * (torch.expm1(log_ratio) - log_ratio) / noise.square()).to(surprise.dtype)
+
+
+def log_spreads(layout: Layout, column: Int[Tensor, "*readings"]) -> Float[Tensor, "*readings"] | None:
+    """The standard unit of each of these readings that is an outcome in logs, and 0 for the others."""
+    spreads = [0.0 if scale.shift is None else scale.spread for scale in layout.scaling.scales[: layout.outcomes]]
+    return torch.tensor([*spreads, 0.0], device=column.device)[column.clamp(max=len(spreads))] if any(spreads) else None
 
 
 @dataclass(frozen=True, eq=False)
