@@ -1,5 +1,7 @@
 """Simulated cohorts whose counterfactuals, propensities and observation intensities are known."""
 
+from cdeite.datasets.autoregression import hidden_confounder
+from cdeite.datasets.elimination import one_compartment
 from cdeite.datasets.feedback_loop import feedback
 from cdeite.datasets.intensive_care import icu
 from cdeite.datasets.networks import tumour_regions, vaccination
@@ -15,7 +17,9 @@ __all__ = [
     "cardiovascular",
     "dexamethasone",
     "feedback",
+    "hidden_confounder",
     "icu",
+    "one_compartment",
     "outpatients",
     "pendulum",
     "tumour",

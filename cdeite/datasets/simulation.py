@@ -151,11 +151,16 @@ class Simulation:
         return row, np.where(np.append(rows["subject"], -1)[row] == subject, elapsed, 0)
 
 
-def generator(subjects: int, seed: int, **knobs: float) -> np.random.Generator:
-    """Check a simulator's arguments, and seed its generator."""
-    for name, number, least in (("subjects", subjects, 1), ("seed", seed, 0)):
+def require_whole(least: int, **numbers: int) -> None:
+    for name, number in numbers.items():
         if not isinstance(number, Integral) or number < least:
             raise DataError(f"{name}={number!r} must be a whole number of at least {least}.")
+
+
+def generator(subjects: int, seed: int, **knobs: float) -> np.random.Generator:
+    """Check a simulator's arguments, and seed its generator."""
+    require_whole(1, subjects=subjects)
+    require_whole(0, seed=seed)
     for name, knob in knobs.items():
         if not isinstance(knob, Real) or not 0 <= float(knob) < math.inf:
             raise DataError(f"{name}={knob!r} must be a finite number of at least 0.")

@@ -49,6 +49,7 @@ def tumour(
     trial: bool = False,
     recorded_only: bool = False,
     days: int | None = None,
+    noise: float = 0.0,
 ) -> Simulation:
     """Daily tumour volumes. The oracle conditions on the subject's true volume and hidden parameters.
 
@@ -58,15 +59,16 @@ def tumour(
     Large tumours are treated more (`confounding`), unless `trial` gives one of two schedules by a fair coin.
     `slope` steers "informative" and "unrelated" sampling, `kappa` steers "hawkes", and `scarcity` divides
     the chance of all but "regular" and "hawkes". With `recorded_only` no decision reads an unmeasured volume.
+    `noise` is the standard deviation of a measurement's error, in cm3.
     """
-    rng = generator(subjects, seed, confounding=confounding, slope=slope, scarcity=scarcity, kappa=kappa)
+    rng = generator(subjects, seed, confounding=confounding, slope=slope, scarcity=scarcity, kappa=kappa, noise=noise)
     require_known("sampling", sampling, get_args(Sampling))
     days = (120 if trial else 60) if days is None else days
     if scarcity < 1 or not isinstance(days, Integral) or days < 2:
         raise DataError(
             f"Got scarcity={scarcity!r} and days={days!r}. Give a scarcity of at least 1, and 2 or more days."
         )
-    growth = Growth(Tumours.draw(rng, subjects), (1e-8, np.inf) if trial else (0, MAX_VOLUME), seed)
+    growth = Growth(Tumours.draw(rng, subjects), (1e-8, np.inf) if trial else (0, MAX_VOLUME), seed, noise)
     at = rng.integers(1, days if trial else min(days, 20), subjects).astype(float)
     static: dict[str, Any] = {"type": pd.Categorical.from_codes(growth.tumours.kind, ["I", "II", "III"])}
     unrelated = rng.normal(size=(subjects, 10))
@@ -113,16 +115,18 @@ def _follow(
     rows, drug, end = np.arange(len(volume)), np.zeros(len(volume)), np.zeros(len(volume))
     concurrent = np.full(len(volume), 0.5)  # The chance of that arm, given the treatments so far.
     known = np.full((days + 1, len(volume)), np.nan)  # The diameters that decisions may read.
-    latest = diameter(volume)
+    latest, errors = diameter(volume), growth.errors(days + 1)
     for day in range(days + 1):
         end[rows] = day
         if not recorded_only:
             known[day, rows] = latest[rows] = diameter(volume[rows])
         chance, seen = scans.draw(rng, rows, _recent(known[: day + 1, rows], latest[rows]), latest[rows])
         measured = rows[seen] if day else rows
-        value = np.where(np.isin(rows, measured), volume[rows], np.nan)
+        reading = volume + errors[day]
+        value = np.where(np.isin(rows, measured), reading[rows], np.nan)
         recorder.measure(rows, max(day - 1.0, 0.0), float(day), 0, value, chance)
-        known[day, measured] = latest[measured] = diameter(volume[measured])
+        if recorded_only:
+            known[day, measured] = latest[measured] = diameter(np.maximum(reading[measured], 0))
 
         rows = rows[(volume[rows] > 0) & (volume[rows] < growth.limits[1])]
         if day == days or not len(rows):

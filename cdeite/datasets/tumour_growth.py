@@ -60,10 +60,14 @@ class Growth:
     tumours: Tumours
     limits: tuple[float, float]  # Of the volume.
     seed: int
+    error: float = 0.0  # The standard deviation of a measurement.
 
     def noise(self, days: int) -> Float[np.ndarray, "days subjects"]:
         """A day's noise is the same however many days are asked for."""
         return np.random.default_rng([self.seed, 2]).normal(0, 0.01, (days, len(self.tumours.kind)))
+
+    def errors(self, days: int) -> Float[np.ndarray, "days subjects"]:
+        return np.random.default_rng([self.seed, 3]).normal(0, self.error, (days, len(self.tumours.kind)))
 
     def step(
         self,
@@ -83,7 +87,7 @@ class Growth:
     def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
         subjects, asked = decision.cohort.subjects, day_of(decision.at[:, None] + after)
         days = asked.max(initial=0) + 1
-        noise = self.noise(days)[:, subjects]
+        noise, errors = self.noise(days)[:, subjects], self.errors(days)[:, subjects]
         past_noise = noise * (np.arange(days)[:, None] < day_of(decision.at))
         answers = []
         for plan in plans:
@@ -97,7 +101,9 @@ class Growth:
                     subjects, volumes[-1], drug, doses[day], np.stack([past_noise[day], noise[day]])
                 )
                 volumes.append(volume)
-            answers.append(np.take_along_axis(np.stack(volumes, axis=-1), asked[None], axis=-1)[..., None])
+            paths = np.stack(volumes, axis=-1)
+            paths[1] += errors.T
+            answers.append(np.take_along_axis(paths, asked[None], axis=-1)[..., None])
         return answers
 
 

@@ -22,6 +22,8 @@ SIMULATORS = {
     "pendulum": partial(datasets.pendulum, confounding=3, irregular=True, noise=0.1),
     "cardiovascular": partial(datasets.cardiovascular, confounding=3),
     "dexamethasone": partial(datasets.dexamethasone, confounding=3, show_sensitivity=True),
+    "hidden_confounder": partial(datasets.hidden_confounder, slope=0.3, missing=0.3, hidden=2, noise=0.1),
+    "one_compartment": partial(datasets.one_compartment, level="D"),
 }
 each = pytest.mark.parametrize("name", SIMULATORS)
 
@@ -63,7 +65,8 @@ def test_a_plan_against_itself_has_no_effect(name):
 def test_a_later_dose_changes_nothing_before_it(name):
     simulation = simulated(name)
     half = simulation.horizon / 2
-    plan = Plan().bolus(simulation.cohort.variables[-1].name, 1, at=half)
+    treatment = simulation.cohort.variables[-1]
+    plan = getattr(Plan(), treatment.kind)(treatment.name, 1, half)
     effect = simulation.effect(plan, versus=Plan(), at=simulation.at, after=[half / 2, half, 2 * half])
     np.testing.assert_allclose(effect.isel(after=[0, 1]).to_dataarray(), 0, atol=1e-6)
 
@@ -120,6 +123,9 @@ def test_a_dose_at_the_last_event_is_history_when_no_time_is_given():
         (lambda: datasets.icu(5, confounding=np.nan), "confounding=nan"),
         (lambda: datasets.tumour(5, sampling="hawks"), "Did you mean 'hawkes'"),
         (lambda: datasets.tumour(5, scarcity=0.5), "scarcity=0.5"),
+        (lambda: datasets.hidden_confounder(5, confounding=2), "confounding=2"),
+        (lambda: datasets.hidden_confounder(5, world=-1), "world=-1"),
+        (lambda: datasets.one_compartment(5, level="E"), "Unknown level"),
         (lambda: simulated("icu").predict(at=-1, after=1), "before the records start"),
         (lambda: simulated("icu").predict(at=1, after=[-1]), "after=-1"),
         (lambda: simulated("icu").predict(after=1, plans=Plan()), "map names to plans"),

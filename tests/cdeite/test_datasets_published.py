@@ -97,3 +97,58 @@ def test_dexamethasone_matches_a_stiff_solver_on_the_plain_equations():
         for dose, span in enumerate([(0, 0.5), (0.5, 0.8)]):
             state = solve_ivp(slope, span, state, "BDF", args=(k, dose), rtol=1e-7, atol=1e-9).y[:, -1]
         assert answer == pytest.approx(state[0], rel=1e-4)
+
+
+def daily(simulation, variable):
+    rows = simulation.events.query("variable == @variable").astype({"value": float})
+    return rows.pivot(index="subject", columns="time", values="value")
+
+
+@pytest.mark.parametrize("simulator", [datasets.hidden_confounder, datasets.tumour])
+def test_a_noisy_record_is_the_draw_under_the_factual_plan(simulator):
+    noisy, clean = simulator(40, noise=0.01), simulator(40)
+    outcome = noisy.cohort.names("outcome")[0]
+    record = daily(noisy, outcome)[[4, 5, 9]].dropna()
+    draw = noisy.predict(at=4, after=[0, 1, 5], plans={"factual": Plan.observed()})["draw"]
+    np.testing.assert_allclose(draw.sel(subject=record.index.to_numpy()).squeeze(), record, atol=1e-9)
+    assert np.nanstd(daily(noisy, outcome) - daily(clean, outcome)) == pytest.approx(0.01, rel=0.1)
+
+
+def test_a_world_keeps_its_coefficients_whatever_the_seed():
+    def response(**options):
+        simulation = datasets.hidden_confounder(5, slope=0, **options)
+        return simulation.effect(Plan().bolus("a2", 1), versus=Plan(), at=10, after=1)["mean"].values
+
+    system = datasets.hidden_confounder(5).oracle
+    np.testing.assert_allclose(
+        response(seed=1), (0.6 * system.response[0, 1, 1] / 3 + 0.4 * system.response[0, 1, 3]) / 5
+    )
+    np.testing.assert_allclose(response(seed=1), response(seed=2))
+    assert not np.allclose(response(seed=1), response(seed=1, world=1))
+
+
+def test_the_hidden_factor_drives_treatment_by_its_share():
+    simulation = datasets.hidden_confounder(50, slope=2)
+    y, *x = (daily(simulation, name).loc[:, 6:10].sum(axis=1) for name in ("y", "x1", "x2", "x3"))
+    chance = simulation.propensity.query("variable == 'a1' and stop == 10")["probability"]
+    np.testing.assert_allclose(chance, 1 / (1 + np.exp(-2 * (y - 0.6 * sum(x) / 3 + 0.6 * x[0]))))
+
+
+def test_one_compartment_decays_at_the_rate_of_the_treatment_in_force():
+    simulation = datasets.one_compartment(30)
+    (off, on), now = simulation.cohort.static.to_numpy().T, daily(simulation, "concentration")[2]
+    plans = {"pulse": Plan.stop().rate("drug", 1, start=0.25, stop=0.35), "factual": Plan.observed()}
+    mean = simulation.predict(at=2, after=1, plans=plans)["mean"].squeeze()
+    np.testing.assert_allclose(mean.sel(plan="pulse"), now * np.exp(-0.9 * off - 0.1 * on))
+    np.testing.assert_allclose(mean.sel(plan="factual"), daily(simulation, "concentration")[3])
+
+
+@pytest.mark.parametrize(("level", "shift", "spread"), [("A", 0, 0), ("B", 0, 0), ("C", 0.15, 0), ("D", 0.15, 0.25)])
+def test_one_compartment_levels_move_the_rates_from_the_static_features(level, shift, spread):
+    simulation = datasets.one_compartment(1000, level=level)
+    mean = simulation.predict(at=0, after=[0, 1])["mean"].sel(plan="treat").squeeze().values
+    rate = np.log(mean[:, 0] / mean[:, 1])
+    gap = rate - simulation.cohort.static["c1"]
+    assert rate.min() > 0
+    assert (gap.mean(), gap.std()) == pytest.approx((shift, spread), abs=0.03)
+    assert (daily(simulation, "concentration")[0] - mean[:, 0]).std() == pytest.approx(0.01 * (level != "A"), abs=1e-3)
