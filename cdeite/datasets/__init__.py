@@ -6,6 +6,7 @@ from cdeite.datasets.feedback_loop import feedback
 from cdeite.datasets.intensive_care import icu
 from cdeite.datasets.networks import tumour_regions, vaccination
 from cdeite.datasets.ode_systems import cardiovascular, dexamethasone, pendulum
+from cdeite.datasets.overlay import semi_synthetic
 from cdeite.datasets.rheumatology import outpatients
 from cdeite.datasets.simulation import Simulation
 from cdeite.datasets.tumour_care import tumour
@@ -22,6 +23,7 @@ __all__ = [
     "one_compartment",
     "outpatients",
     "pendulum",
+    "semi_synthetic",
     "tumour",
     "tumour_regions",
     "vaccination",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -61,9 +61,24 @@ class Simulation:
                 rows = cohort.variable == index
                 value[rows] = np.array(variable.categories, object)[cohort.value[rows].astype(int)]
         names = np.array([variable.name for variable in cohort.variables])[cohort.variable]
-        timed = pd.DataFrame({"subject": cohort.owner, "time": cohort.time, "variable": names, "value": value})
+        subject = cohort.subjects[cohort.owner]
+        timed = pd.DataFrame({"subject": subject, "time": cohort.time, "variable": names, "value": value})
         static = cohort.static.astype(object).assign(subject=cohort.subjects).melt("subject")
         return pd.concat([timed, static], ignore_index=True).infer_objects()
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["Simulation", "Simulation"]:
+        """A random `fraction` of the persons, and the rest, in one world. Subjects keep their numbers."""
+
+        def part(cohort: Cohort) -> Simulation:
+            at = {subject: self.at[subject] for subject in cohort.subjects.tolist() if subject in self.at}
+            propensity, intensity = (
+                table[table["subject"].isin(cohort.subjects)].reset_index(drop=True)
+                for table in (self.propensity, self.intensity)
+            )
+            return replace(self, cohort=cohort, at=at, propensity=propensity, intensity=intensity)
+
+        first, rest = self.cohort.split(fraction, seed)
+        return part(first), part(rest)
 
     def predict(self, *, at: Any = None, after: Any, plans: Mapping[str, Plans] | None = None) -> xr.Dataset:
         """The truth under each plan (by default `self.plans`), laid out as a model's forecast.
@@ -122,6 +137,10 @@ class Simulation:
         variable = self.cohort.names("outcome")[0] if variable is None else variable
         require_known("measured variable", variable, self.cohort.names("outcome") + self.cohort.names("covariate"))
         rows = self.intensity[self.intensity["variable"] == variable]
+        if rows.empty and variable in self.cohort.names("covariate"):
+            raise DataError(
+                f"The times of {variable!r} were not simulated, so have no true rate. Ask for an outcome's."
+            )
         row, elapsed = self._find(rows, subject, time)
         return np.where(elapsed > 0, np.append(rows["intensity"], 0)[row], 0)
 

@@ -24,6 +24,9 @@ SIMULATORS = {
     "dexamethasone": partial(datasets.dexamethasone, confounding=3, show_sensitivity=True),
     "hidden_confounder": partial(datasets.hidden_confounder, slope=0.3, missing=0.3, hidden=2, noise=0.1),
     "one_compartment": partial(datasets.one_compartment, level="D"),
+    "semi_synthetic": lambda subjects, seed: datasets.semi_synthetic(
+        datasets.icu(subjects).cohort, seed=seed, confounding=0.15, missing=0.3
+    ),
 }
 each = pytest.mark.parametrize("name", SIMULATORS)
 
