@@ -121,10 +121,11 @@ def boosted_trees(train: cdeite.Cohort, asked: pd.DataFrame) -> np.ndarray:
     """Trees for the change from `level`. Their settings are picked on a quarter of the training persons."""
     lessons = Backtest(None, train, TREE_WINDOWS, int(np.clip(TREE_DECISIONS // len(train), 20, 150)))
     x = features(lessons).loc[lessons.targets["value"].between(*PLAUSIBLE)].dropna(subset="level")
-    x, targets = x.loc[:, x.nunique() > 1], lessons.targets.loc[x.index]
+    targets = lessons.targets.loc[x.index]
     change = targets["value"] - x["level"]
     tame = change.clip(*change.quantile([0.002, 0.998]))
     held = targets["subject"].isin(train.split(0.25)[0].subjects)
+    x = x.loc[:, (x.nunique() > 1) & x[~held].notna().any()]  # scikit-learn cannot bin an empty column.
 
     def fit(rows: Any, depth: int, leaf: int, count: int, seed: int = 0) -> HistGradientBoostingRegressor:
         options = {"learning_rate": 0.04, "max_features": 0.3, "early_stopping": False, "random_state": seed}
