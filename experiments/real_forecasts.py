@@ -8,7 +8,8 @@ Every method gets the same raw records and the same targets, and none is shown a
 
 import argparse
 from collections.abc import Iterator
-from itertools import product
+from dataclasses import replace
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,13 @@ def splits(cohort: cdeite.Cohort, folds: int = 3, seed: int = 0) -> Iterator[tup
     """The training and the held-out stays of each fold. A person's stays are never parted."""
     fold = cohort.folds(folds, seed)
     for index in range(folds):
-        yield cohort.take(np.flatnonzero(fold != index)), cohort.take(np.flatnonzero(fold == index))
+        # A fit refuses a drug that no training stay was given, so such a drug is hidden from every method.
+        taught = (fold != index)[cohort.owner] & (~cohort.is_treatment | (cohort.value > 0))
+        kept = np.isin(np.arange(len(cohort.variables)), cohort.variable[taught])
+        known = cohort.where(kept[cohort.variable])
+        variable = (kept.cumsum() - 1).astype(np.int16)[known.variable]
+        known = replace(known, variables=tuple(compress(cohort.variables, kept)), variable=variable)
+        yield known.take(np.flatnonzero(fold != index)), known.take(np.flatnonzero(fold == index))
 
 
 def backtest(test: cdeite.Cohort, model: Any = None) -> Backtest:
