@@ -1,9 +1,12 @@
 """Simulated cohorts whose counterfactuals, propensities and observation intensities are known."""
 
+from cdeite.datasets.autoregression import hidden_confounder
+from cdeite.datasets.elimination import one_compartment
 from cdeite.datasets.feedback_loop import feedback
 from cdeite.datasets.intensive_care import icu
 from cdeite.datasets.networks import tumour_regions, vaccination
 from cdeite.datasets.ode_systems import cardiovascular, dexamethasone, pendulum
+from cdeite.datasets.overlay import semi_synthetic
 from cdeite.datasets.rheumatology import outpatients
 from cdeite.datasets.simulation import Simulation
 from cdeite.datasets.tumour_care import tumour
@@ -15,9 +18,12 @@ __all__ = [
     "cardiovascular",
     "dexamethasone",
     "feedback",
+    "hidden_confounder",
     "icu",
+    "one_compartment",
     "outpatients",
     "pendulum",
+    "semi_synthetic",
     "tumour",
     "tumour_regions",
     "vaccination",
