@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from cdeite.training.checkpoints import Checkpoint
 from cdeite.training.data import Positions, TrainingData
 from cdeite.training.jobs import Job
+from cdeite.training.soap import Soap
 
 EPOCHS, LEAST_UPDATES, MOST_EVENTS = 25, 400, 8_000_000
 AMPLE_UPDATES = 1500  # Past this many, a team's batch grows with its size.
-RATE, WEIGHT_DECAY = 0.015, 0.1
-SPARSITY = 0.02  # The lasso penalty, times the root of the number of events.
+RATE, WEIGHT_DECAY = 0.03, 0.1
+SPARSITY = 0.04  # The lasso penalty, times the root of the number of events.
 CHECKS, PATIENCE = 10, 3
 
 Objective = Callable[[Positions, float], Tensor]  # From a batch and the share of training done, to a mean loss.
@@ -52,7 +53,7 @@ def train(
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
     groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
-    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    optimiser = Soap(groups)
     shuffle, lasso = int(random.integers(1 << 62)), SPARSITY / math.sqrt(data.mean_events * len(data.train))
     checkpoint, best, done = data.checkpoints and Checkpoint(data.checkpoints, module), EarlyStopping(), 0
     if checkpoint and (saved := checkpoint.read()):
