@@ -9,11 +9,13 @@ from typing import Any
 _HOMES = {
     "cdeite.choosing.aims": ["Aim"],
     "cdeite.choosing.ranking": ["rank", "search"],
+    "cdeite.equations.estimator": ["INSITE"],
     "cdeite.estimators.estimator": ["Estimator"],
     "cdeite.estimators.presets": ["CAGODE", "CFGODE", "CFODE", "GCDE", "SCIPNet", "TECDE", "TESARCDE"],
     "cdeite.estimators.spillover": ["graph_effects"],
     "cdeite.estimators.storage": ["load"],
     "cdeite.heads.epistemic": ["trim"],
+    "cdeite.hidden.estimators": ["LipCDE", "LipSCDE"],
     "cdeite.plotting": ["plot"],
     "cdeite.plotting.graph": ["plot_graph"],
     "cdeite.plotting.responses": ["plot_dose_response", "plot_timing"],

@@ -1,0 +1,1 @@
+"""INSITE: sparse differential equations, found for a cohort and refined for each patient."""

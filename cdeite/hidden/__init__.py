@@ -1,0 +1,1 @@
+"""LipCDE and LipSCDE: forecasts that read a learned substitute for hidden confounders."""
