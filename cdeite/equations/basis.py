@@ -25,6 +25,7 @@ class Quantity(NamedTuple):
     unit: float = 1.0  # What a value of 1 is in the user's units.
     origin: float = 0.0  # What to add to a standardised value, to undo its centring.
     source: int = -1  # A static feature's column, or a treatment's variable.
+    is_mark: bool = False  # Whether it is a static feature of 0 or 1.
 
 
 class Term(NamedTuple):
@@ -66,9 +67,9 @@ class Basis:
         for feature in self.layout.scaling.static:
             if scale := feature.scale:
                 found.append(Quantity(feature.name, scale.spread, scale.centre / scale.spread, column))
-                found.append(Quantity(f"[{feature.name} missing]", source=column + 1))
+                found.append(Quantity(f"[{feature.name} missing]", source=column + 1, is_mark=True))
             for level, category in enumerate(feature.categories[1:], 1):
-                found.append(Quantity(f"[{feature.name}={category}]", source=column + level))
+                found.append(Quantity(f"[{feature.name}={category}]", source=column + level, is_mark=True))
             column += feature.width
         return found
 

@@ -76,9 +76,9 @@ class Discovery:
         every, known = self.basis.terms(self.state), dict(zip(self.terms, self.coefficients.tolist(), strict=True))
         current = torch.tensor([known.get(term, 0.0) for term in every], dtype=torch.float64)
         gram, moment = self._normal((Rollout(record, self.state, every) for record in self.train), current)
-        # An outcome keeps a term for each treatment: without one, the effect would be 0 and have no interval.
-        is_outcome = self.state < self.basis.layout.outcomes
-        group = np.array([self.basis.drives[term.drive].source if is_outcome else -1 for term in every])
+        # An outcome keeps a term for each treatment that reaches everyone, or an effect would be 0 with no interval.
+        group = np.array([self.basis.drives[term.drive].source for term in every])
+        group[[self.state >= self.basis.layout.outcomes or self.basis.factors[term.factor].is_mark for term in every]] = -1
         fits = torch.from_numpy(eliminate(gram, moment + gram @ current.numpy(), group))
         rollout = Rollout(self.held, self.state, every)
         errors, _, slopes = rollout.run(current, self.gain, slopes=True)
