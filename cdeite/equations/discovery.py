@@ -78,7 +78,9 @@ class Discovery:
         gram, moment = self._normal((Rollout(record, self.state, every) for record in self.train), current)
         # An outcome keeps a term for each treatment that reaches everyone, or an effect would be 0 with no interval.
         group = np.array([self.basis.drives[term.drive].source for term in every])
-        group[[self.state >= self.basis.layout.outcomes or self.basis.factors[term.factor].is_mark for term in every]] = -1
+        group[
+            [self.state >= self.basis.layout.outcomes or self.basis.factors[term.factor].is_mark for term in every]
+        ] = -1
         fits = torch.from_numpy(eliminate(gram, moment + gram @ current.numpy(), group))
         rollout = Rollout(self.held, self.state, every)
         errors, _, slopes = rollout.run(current, self.gain, slopes=True)

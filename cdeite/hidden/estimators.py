@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, cast
 
+import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
@@ -24,8 +25,8 @@ from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
 from solvers.threads import one_thread_each
 
-EPOCHS = 10  # The paper's. A small cohort gets more, so that it makes about UPDATES updates.
-UPDATES, BATCH, LEAST_BATCHES = 250, 32, 8
+EPOCHS = (5, 50)  # By default, enough passes to read RECORDS records, within these limits.
+RECORDS = 4000
 MOST_SUBSTITUTE = 64
 
 
@@ -62,11 +63,10 @@ class LipCDE(Standalone):
                 "Read the result as adjusted for the record alone, or pass substitute=0.",
                 stacklevel=4,
             )
-        if data.epochs is None:
-            passes = max(EPOCHS, UPDATES / max(len(data.train) / BATCH, LEAST_BATCHES))
-            data = replace(data, epochs=math.ceil(min(passes, MOST_EVENTS / data.cohort.counts[data.train].sum())))
-        weights = TreatmentWeights(truncate=self.truncate)
-        weights.prepare(data)
+        passes = np.clip(RECORDS / len(data.train), *EPOCHS)
+        epochs = data.epochs or math.ceil(min(passes, MOST_EVENTS / data.cohort.counts[data.train].sum()))
+        data, weights = replace(data, epochs=epochs), TreatmentWeights(truncate=self.truncate)
+        weights.prepare(replace(data, epochs=math.ceil(epochs / 2)))
         shape = {"substitute": self.substitute, "lipschitz": self.lipschitz, "diffusion": self.diffusion}
         members = [LipschitzMember(data.layout, seed, **shape).to(data.device) for seed in seeds]
         fit_ensemble(Ensemble([member.network for member in members], None), [weights], data)
