@@ -19,6 +19,8 @@ from solvers.control import Control
 from solvers.linear import scan
 from solvers.schedule import Kind
 
+ROUND_OFF = 1e-6  # Of a reading in float32. A zero must come back as zero, or a term could be fitted to its error.
+
 
 class Quantity(NamedTuple):
     name: str  # Empty for the constant.
@@ -38,9 +40,10 @@ class Record(NamedTuple):
     control: Control
     start: Float[Tensor, "batch states"]  # The cohort's means.
     readings: Float[Tensor, "steps states"]  # NaN where there is none.
-    factors: Float[Tensor, "steps factors"]  # As last read before each step.
+    factors: Float[Tensor, "steps factors"]  # A state is as last read before each step, until `trace` moves it.
     drives: Float[Tensor, "steps drives"]  # Integrated over each step.
     exposures: Float[Tensor, "batch exposures"]  # At the end.
+    bounds: Float[Tensor, "2 states"]
 
 
 def recur(control: Control, start: Tensor, keep: Tensor, add: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,9 +128,11 @@ class Basis:
         columns = {slot.variable: slot.column for slot in self.layout.slots if slot.kind == Kind.READING}
         readings = control.readings.dense(control.variables, torch.nan)[:, [columns[one] for one in self.variables]]
         readings, start = (readings + self.origins).clamp(*bounds), self.origins.expand(len(control), -1)
+        readings[readings.abs() < ROUND_OFF * self.origins.abs()] = 0
         latest, _ = recur(control, start, readings.isnan().double(), readings.nan_to_num())
         duration, doses = control.durations[:, None], control.moves.dense(control.channels)[:, 1:].double()
         keep, added = torch.exp(-self.decays * duration), doses.repeat_interleave(len(self.half_lives), 1)
         exposures, final = recur(control, added.new_zeros(len(control), len(self.decays)), keep, added)
         drives = torch.cat([duration, control.inputs * duration, exposures * (1 - keep) / self.decays, doses], 1)
-        return Record(control, start, readings, self.factors_of(latest, control.static[control.lane]), drives, final)
+        factors = self.factors_of(latest, control.static[control.lane])
+        return Record(control, start, readings, factors, drives, final, bounds)

@@ -83,7 +83,7 @@ class Discovery:
         ] = -1
         fits = torch.from_numpy(eliminate(gram, moment + gram @ current.numpy(), group))
         rollout = Rollout(self.held, self.state, every)
-        errors, _, slopes = rollout.run(current, self.gain, slopes=True)
+        errors, *_, slopes = rollout.run(current, self.gain, slopes=True)
         losses = self._by_person(rollout, self._loss(errors[:, None] - slopes @ (fits - current).T))
         best = fits[simplest(losses, NEGLIGIBLE * self.change * len(errors))]
         if kept := best.nonzero()[:, 0].tolist():
@@ -112,7 +112,7 @@ class Discovery:
         """The normal equations of a step from these coefficients."""
         gram, moment = np.zeros((len(coefficients),) * 2), np.zeros(len(coefficients))
         for index, rollout in enumerate(rollouts):
-            errors, _, slopes = rollout.run(coefficients, self.gain, slopes=True)
+            errors, *_, slopes = rollout.run(coefficients, self.gain, slopes=True)
             weight = (TAIL * self.noise / errors.abs()).clamp(max=1) * (weights[index][rollout.lane] if weights else 1)
             weighted = slopes.T * weight
             gram, moment = gram + (weighted @ slopes).numpy(), moment + (weighted @ errors).numpy()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cdeite.equations.basis import Basis
 from cdeite.equations.discovery import Discovery
+from cdeite.equations.rollout import Rollout, trace
 from cdeite.equations.system import System
 from cdeite.estimators.forecasting import chunks
 from cdeite.estimators.model import Horizon
@@ -91,14 +92,16 @@ class INSITE(Standalone):
         draws = [data.bootstrap(np.random.default_rng(seed)).cpu() for seed in seeds]
         with one_thread_each():
             *train, check = (basis.read(data.select(subjects), bounds) for subjects in (*parts, held))
-            found = [  # A covariate's equation matters less, and learns from one part of the cohort.
-                Discovery(basis, state, train if state < outcomes else train[:1], check, data.persons[held])
-                for state in range(len(basis.states))
-            ]
-            for one in found:
+            found: list[Discovery] = []
+            for state in reversed(range(len(basis.states))):
+                # A covariate's equation matters less, and learns from one part of the cohort.
+                one = Discovery(basis, state, train if state < outcomes else train[:1], check, data.persons[held])
                 one.search()
+                found.insert(0, one)
+                for record in (*train, check) if state >= outcomes else ():
+                    trace(record, state, Rollout(record, state, one.terms).run(one.coefficients, one.gain))
             pull = RESTARTS[self.restart]
-            gains = [one.gain if pull is None else pull for one in found]
+            gains = [one.gain if pull is None or one.state >= outcomes else pull for one in found]
             shape = {"variables": basis.variables, "half_lives": basis.half_lives, "gains": gains}
             members = [System(data.layout, seed, terms=[one.terms for one in found], **shape) for seed in seeds]
             for state, one in enumerate(found):

@@ -20,7 +20,17 @@ Coefficients = Float[Tensor, "*batch terms"]  # The cohort's, or a row for each 
 class Run(NamedTuple):
     errors: Float[Tensor, " targets"]  # Each reading less what was expected just before it.
     final: Float[Tensor, " batch"]
+    path: Float[Tensor, " steps"]  # The mean of each step's two ends, before any reading.
     slopes: Float[Tensor, "targets terms"]  # Of what was expected, by each coefficient. No rows unless asked for.
+
+
+def trace(record: Record, state: int, run: Run) -> None:
+    """Let later equations read this state as it moves between readings, as they will in a forecast.
+
+    Were it held still, an effect that passes through it would be learned as direct too, and be counted twice.
+    """
+    held = record.factors[:, 1 + state]
+    held.copy_(torch.where(run.path.isnan(), held, run.path.clamp(*record.bounds[:, state])))
 
 
 class Rollout:
@@ -49,14 +59,15 @@ class Rollout:
         kept, added = ((1 - pull) * keep)[:, None], torch.lerp(share * push, self.values, pull)[:, None]
         before, final = recur(control, self.start, kept, added)
         carried = keep * before[:, 0]
-        errors = (self.values - carried - share * push)[self.targets]
+        reached = carried + share * push
+        run = Run((self.values - reached)[self.targets], final[:, 0], (before[:, 0] + reached) / 2, self.features[:0])
         if not slopes:
-            return Run(errors, final[:, 0], self.features[:0])
+            return run
         by_growth = carried + push * torch.where(is_small, 0.5, (keep - share) / growth)
         direct = (torch.stack([share, by_growth], 1) @ sides.T).mul_(self.features)
         start = direct.new_zeros(len(control), len(self.own))
         earlier = scan(control.offsets, start, kept.expand_as(direct), (1 - pull[:, None]) * direct)
-        return Run(errors, final[:, 0], keep[self.targets, None] * earlier[self.targets] + direct[self.targets])
+        return run._replace(slopes=keep[self.targets, None] * earlier[self.targets] + direct[self.targets])
 
     def total(self, by_target: Float[Tensor, "targets ..."]) -> Float[Tensor, "batch ..."]:
         return by_target.new_zeros(len(self.control), *by_target.shape[1:]).index_add_(0, self.lane, by_target)
@@ -75,7 +86,7 @@ class Rollout:
         weight = torch.ones(len(self.targets)) if used is None else used.float()
 
         def examine(change: Tensor) -> tuple[Tensor, Tensor]:
-            errors, _, slopes = self.run(population + change, gain, slopes=True)
+            errors, *_, slopes = self.run(population + change, gain, slopes=True)
             errors, slopes, pulled = errors * weight, slopes * weight[:, None], change @ penalty
             curvature = torch.stack([self.total(slopes * column[:, None]) for column in slopes.T], 1) + penalty
             step = torch.linalg.solve_ex(curvature, self.total(slopes * errors[:, None]) - pulled).result

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.equations.basis import Basis, Record, Term
-from cdeite.equations.rollout import Rollout
+from cdeite.equations.rollout import Rollout, trace
 from cdeite.models.committee import Member
 from cdeite.models.forecast import Forecast, Future, State
 from irregular_data.layout import Layout
@@ -29,13 +29,19 @@ class Equation(nn.Module):
         for name, size in (("coefficients", (len(terms),)), ("penalty", (len(terms),) * 2), ("scatter", (2,))):
             self.register_buffer(name, torch.zeros(size, dtype=torch.float64))
 
-    def follow(self, record: Record, state: int) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch terms"]]:
+    def follow(
+        self, record: Record, state: int, is_covariate: bool
+    ) -> tuple[Float[Tensor, " batch"], Float[Tensor, "batch terms"]]:
         """The state at the end of each record, and that subject's coefficients."""
         rollout, coefficients = Rollout(record, state, self.terms), self.coefficients.cpu()
         if self.penalty.any():
             coefficients = rollout.refine(coefficients, self.penalty.cpu(), self.gain)
-        final = rollout.run(coefficients, self.gain).final
-        return torch.where(final.isnan(), record.start[:, state], final), coefficients.expand(len(final), -1)
+        run = rollout.run(coefficients, self.gain)
+        if is_covariate:
+            trace(record, state, run)
+        return torch.where(run.final.isnan(), record.start[:, state], run.final), coefficients.expand(
+            len(run.final), -1
+        )
 
 
 class System(Member):
@@ -56,7 +62,9 @@ class System(Member):
     def advance(self, state: State | None, control: Control) -> State:
         assert state is None, "Refinement reads a record from its start."
         record = self.basis.read(control, bounds := self.bounds.cpu())
-        finals, coefficients = zip(*(one.follow(record, n) for n, one in enumerate(self.equations)), strict=True)
+        order = reversed(range(len(self.equations)))  # That of the fit: the covariates come first.
+        followed = [self.equations[n].follow(record, n, n >= self.layout.outcomes) for n in order]
+        finals, coefficients = zip(*reversed(followed), strict=True)
         return torch.cat([torch.stack(finals, 1).clamp(*bounds), record.exposures], 1), *coefficients
 
     def forecast(self, state: State, future: Future) -> Forecast:
