@@ -12,7 +12,7 @@ from solvers.control import offsets_of
 from solvers.linear import scan
 
 MOST_GROWTH = 5.0  # Of a state's logarithm in one step.
-REFINEMENTS = 5
+REFINEMENTS = 10  # Steps for every subject, so that batch mates cannot change when one stops.
 
 Coefficients = Float[Tensor, "*batch terms"]  # The cohort's, or a row for each subject.
 

@@ -54,7 +54,9 @@ class LipCDE(Standalone):
             raise DataError(f"substitute={substitute!r} must be a whole number from 0 to {MOST_SUBSTITUTE}.")
         require_between(0.01, math.inf, lipschitz=lipschitz)
         require_between(0, 0.5, truncate=truncate)
-        self.substitute, self.lipschitz, self.truncate = int(substitute), float(lipschitz), float(truncate)
+        self.substitute: int = int(substitute)
+        self.lipschitz: float = float(lipschitz)
+        self.truncate: float = float(truncate)
 
     def learn(self, data: TrainingData, seeds: Sequence[int]) -> list[LipschitzMember]:
         if self.substitute and len(treatments := data.cohort.names("treatment")) < 2:
