@@ -2,8 +2,8 @@
 
     python experiments/leaderboard.py [--quick] [--root FOLDER] [--output FOLDER]
 
-Each fit gets one core, and its result a file of its own. Delete a file to redo that fit. Settings are each estimator's
-defaults, or are chosen by it on held-out training subjects. `--root` holds the outside data: worlds/, tools/score.py
+Each fit gets one core, and its result a file of its own. Delete a file to redo that fit. An estimator picks its
+settings on held-out training subjects. `--root` holds the outside data: worlds/, tools/score.py
 and data/physionet2012/.
 """
 
@@ -26,10 +26,10 @@ from tasks import ROOT, TASKS, Task
 import cdeite
 from irregular_data.files import atomic
 
-# Two networks is the default of the estimators that follow, and halves the cost of these.
-DECODERS = {name: {"networks": 2} for name in ("TECDE", "SCIPNet", "TESARCDE", "CFODE")}
+# These cost the most, so they get two networks, as the baselines do, and at most so many events in all their epochs.
+DECODERS, DECODER_EVENTS = ["TECDE", "SCIPNet", "TESARCDE", "CFODE", "LipCDE", "LipSCDE"], 2_000_000
 BASELINES = ["MSM", "RMSN", "CRN", "GNet", "CausalTransformer", "IteratedGComputation", "GRU"]
-ESTIMATORS = ["GCDE", *DECODERS, "LipCDE", "LipSCDE", "INSITE", *BASELINES]
+ESTIMATORS = ["GCDE", *DECODERS, "INSITE", *BASELINES]
 QUICK_SHARE, QUICK_OPTIONS = 0.1, {"epochs": 3, "networks": 2}
 FORMATS = {"error": "{:.3f}", "effect error": "{:.3f}", "coverage": "{:.0%}", "fit seconds": "{:.0f}"}
 
@@ -51,7 +51,8 @@ def build(name: str, root: Path, share: float, seed: int) -> Task:
 def run(entry: Entry, root: Path, folder: Path, quick: bool) -> None:
     task = build(entry.task, root, QUICK_SHARE if quick else 1, entry.seed)
     estimator = operator.attrgetter(entry.estimator)(cdeite.baselines if entry.estimator in BASELINES else cdeite)
-    options = QUICK_OPTIONS if quick else DECODERS.get(entry.estimator, {})
+    limited = {"networks": 2, "epochs": DECODER_EVENTS // len(task.train.time)}
+    options = QUICK_OPTIONS if quick else limited if entry.estimator in DECODERS else {}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         began = time.process_time()
         model = estimator(horizon=task.horizon, seed=entry.seed, **options).fit(task.train)

@@ -3,11 +3,9 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, ClassVar, cast
 
-import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
@@ -20,13 +18,10 @@ from cdeite.heads.base import require_between
 from cdeite.hidden.network import LipschitzMember, LipschitzNetwork
 from cdeite.models.ensemble import Ensemble
 from cdeite.training.data import TrainingData
-from cdeite.training.loop import MOST_EVENTS
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
 from solvers.threads import one_thread_each
 
-EPOCHS = (5, 50)  # By default, enough passes to read RECORDS records, within these limits.
-RECORDS = 4000
 MOST_SUBSTITUTE = 64
 
 
@@ -65,10 +60,8 @@ class LipCDE(Standalone):
                 "Read the result as adjusted for the record alone, or pass substitute=0.",
                 stacklevel=4,
             )
-        passes = np.clip(RECORDS / len(data.train), *EPOCHS)
-        epochs = data.epochs or math.ceil(min(passes, MOST_EVENTS / data.cohort.counts[data.train].sum()))
-        data, weights = replace(data, epochs=epochs), TreatmentWeights(truncate=self.truncate)
-        weights.prepare(replace(data, epochs=math.ceil(epochs / 2)))
+        weights = TreatmentWeights(truncate=self.truncate)
+        weights.prepare(data)
         shape = {"substitute": self.substitute, "lipschitz": self.lipschitz, "diffusion": self.diffusion}
         members = [LipschitzMember(data.layout, seed, **shape).to(data.device) for seed in seeds]
         fit_ensemble(Ensemble([member.network for member in members], None), [weights], data)

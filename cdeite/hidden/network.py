@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from cdeite.encoders import CDE, SDE
@@ -39,13 +39,6 @@ class Widened(Layout):
         return super().static + self.more_static
 
 
-class RowByRow(nn.Linear):
-    """BLAS rounds a narrow product by each row's alignment, which would give a plan an effect against itself."""
-
-    def forward(self, rows: Float[Tensor, "batch features"]) -> Float[Tensor, "batch outputs"]:
-        return super().forward(rows) if self.training else (rows[:, None] * self.weight).sum(2) + self.bias
-
-
 class LipschitzNetwork(Network):
     """Its state is the CDE's, followed by the substitute.
 
@@ -58,8 +51,6 @@ class LipschitzNetwork(Network):
     def __init__(self, layout: Layout, seed: int, substitute: int, lipschitz: float, diffusion: bool) -> None:
         encoder, solver = (SDE(HIDDEN), Solver("euler")) if diffusion else (CDE(HIDDEN), Solver("midpoint"))
         decoder = Decoder(Widened(layout.scaling, more_static=substitute), encoder, False)
-        readout, decoder.direct = decoder.direct, RowByRow(decoder.direct.in_features, decoder.direct.out_features)
-        decoder.direct.load_state_dict(readout.state_dict())
         super().__init__(Widened(layout.scaling, more_inputs=substitute), encoder, solver, decoder, seed)
         self.layout, self.substitute, self.lipschitz = layout, substitute, lipschitz
         self.branch = Branch(layout, substitute, lipschitz) if substitute else None

@@ -71,7 +71,7 @@ class LinearFit:
             move = torch.cholesky_solve(momentum[:, None], root)[:, 0] * 0.4 * min(1, 2 * (1 - progress) + 0.01)
             self.position -= move / max(1, move.abs().max().item() / 0.3)
             yield (step + 1) / steps
-        self.path.points[:] = self._point()
+        self.path.points = self._point()[None]  # Until `doubt`, a forecast pays for no draws.
 
     def doubt(self, subjects: Int[np.ndarray, " subjects"], persons: Int[np.ndarray, " subjects"]) -> None:
         """Draw from the Laplace posterior, widened by as much as persons' scores vary more than the model expects."""
@@ -96,7 +96,7 @@ class LinearFit:
         root = root_at(max(1.0, (seen / usual).nan_to_num(1, 1).item()))
         noise = torch.from_numpy(self.random.normal(size=(len(root), DOUBTS)))
         draws = torch.linalg.solve_triangular(root.T, noise, upper=True).T
-        self.path.points[1:] = self._point() + NUDGE * self.scale * draws.float()
+        self.path.points = torch.cat([self._point()[None], self._point() + NUDGE * self.scale * draws.float()])
 
     def _point(self) -> Float[Tensor, " size"]:
         return self.centre + self.scale * self.position.float()

@@ -23,6 +23,13 @@ DRAWS = 8  # Futures that one network simulates for each subject and plan.
 PRIOR_RATE, PRIOR_NOISE = 0.1, 0.03  # Of an SDE decoder's prior, in the model's time. The posterior has the same noise.
 
 
+class RowByRow(nn.Linear):
+    """BLAS rounds a narrow product by each row's alignment, which would give a plan an effect against itself."""
+
+    def forward(self, rows: Float[Tensor, "batch features"]) -> Float[Tensor, "batch outputs"]:
+        return super().forward(rows) if torch.is_grad_enabled() else (rows[:, None] * self.weight).sum(2) + self.bias
+
+
 class Decoder(nn.Module):
     """A flow driven by the plan alone, and a readout of each outcome's mean and log scale."""
 
@@ -30,7 +37,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.field = encoder.field(layout, diffusion)
         self.weights: pd.DataFrame | None = None  # Those it was trained with. They name subjects, and are not saved.
-        self.direct = nn.Linear(encoder.hidden + layout.static, 2 * layout.outcomes)
+        self.direct = RowByRow(encoder.hidden + layout.static, 2 * layout.outcomes)
         self.learned = nn.Sequential(
             nn.Linear(encoder.hidden + layout.static, encoder.width),
             nn.SiLU(),
