@@ -24,6 +24,7 @@ import pandas as pd
 from tasks import ROOT, TASKS, Task
 
 import cdeite
+from cdeite.training.loop import EPOCHS
 from irregular_data.files import atomic
 
 # These cost the most, so they get two networks, as the baselines do, and at most so many events in all their epochs.
@@ -51,7 +52,7 @@ def build(name: str, root: Path, share: float, seed: int) -> Task:
 def run(entry: Entry, root: Path, folder: Path, quick: bool) -> None:
     task = build(entry.task, root, QUICK_SHARE if quick else 1, entry.seed)
     estimator = operator.attrgetter(entry.estimator)(cdeite.baselines if entry.estimator in BASELINES else cdeite)
-    limited = {"networks": 2, "epochs": DECODER_EVENTS // len(task.train.time)}
+    limited = {"networks": 2, "epochs": min(DECODER_EVENTS // len(task.train.time), EPOCHS)}
     options = QUICK_OPTIONS if quick else limited if entry.estimator in DECODERS else {}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         began = time.process_time()
