@@ -48,7 +48,7 @@ def surprise_loss(
 
 def _deviance(surprise: Float[Tensor, "*readings"], noise: Float[Tensor, "*readings"]) -> Float[Tensor, "*readings"]:
     """`noise` is the deviation in logs. Past 1 a lower moment is fitted, since the mean then rests on rare readings."""
-    noise = noise.double().clamp(1e-5, 1)
+    noise = noise.double().clamp(1e-7, 1)
     log_ratio = (noise * surprise - noise.square() / 2).clamp(max=30)  # Of the reading to its mean.
     log_ratio = log_ratio + (NEARLY_ZERO - log_ratio).clamp(min=0).detach()
     return (2 * (torch.expm1(log_ratio) - log_ratio) / noise.square()).to(surprise.dtype)
