@@ -1,3 +1,5 @@
 """Discrete-time estimators, which bin a cohort themselves."""
 
-__all__: list[str] = []
+from cdeite.baselines.estimators import CRN, GRU, MSM, RMSN, CausalTransformer, GNet, IteratedGComputation
+
+__all__ = ["CRN", "GRU", "MSM", "RMSN", "CausalTransformer", "GNet", "IteratedGComputation"]

@@ -42,13 +42,23 @@ class EarlyStopping:
 
 
 def train(
-    module: nn.Module, objective: Objective, validate: Validation, data: TrainingData, random: np.random.Generator
+    module: nn.Module,
+    objective: Objective,
+    validate: Validation,
+    data: TrainingData,
+    random: np.random.Generator,
+    *,
+    rate: float = RATE,
+    usual_epochs: float = EPOCHS,
+    most_updates: int | None = None,
 ) -> Job:
     """AdamW with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`.
 
-    `random` is the generator that the objective draws from, which a checkpoint has to keep.
+    `random` is the generator that the objective draws from, which a checkpoint has to keep. `usual_epochs`
+    serves a cohort of middling size if the user gave no number, and `most_updates` holds whatever they gave.
     """
-    team, (per_epoch, updates) = data.team, _schedule(data)
+    team, (per_epoch, updates) = data.team, _schedule(data, usual_epochs)
+    updates = min(updates, most_updates or updates)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
     groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
@@ -68,7 +78,7 @@ def train(
         done += 1
         progress = done / updates
         for group in optimiser.param_groups:
-            group["lr"] = RATE * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
+            group["lr"] = rate * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
         optimiser.zero_grad()
         if len(mine := batches[turn][team.rank :: team.size]) and (loss := objective(mine, progress)).requires_grad:
             (loss * (len(mine) * team.size / len(batches[turn]))).backward()
@@ -87,11 +97,11 @@ def train(
     module.load_state_dict(best.weights)
 
 
-def _schedule(data: TrainingData) -> tuple[int, int]:
+def _schedule(data: TrainingData, usual_epochs: float = EPOCHS) -> tuple[int, int]:
     """The number of updates in an epoch, and in all."""
     size = int(np.clip(min(len(data.train) // 8, 20_000 / data.mean_events), 4, 32))
     per_epoch, events = math.ceil(len(data.train) / size), data.mean_events * len(data.train)
-    epochs = data.epochs or max(min(max(EPOCHS, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
+    epochs = data.epochs or max(min(max(usual_epochs, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
     per_epoch = math.ceil(per_epoch / np.clip(epochs * per_epoch / AMPLE_UPDATES, 1, data.team.size))
     return per_epoch, math.ceil(epochs * per_epoch)
 

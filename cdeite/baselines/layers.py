@@ -1,0 +1,81 @@
+"""The layers that the neural baselines share."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from cdeite.models.forecast import State
+
+Sequences = Float[Tensor, "lanes bins features"]
+
+
+class Backbone(nn.Module):
+    """A causal sequence model. Its memory has a row per lane, and begins with its latest output."""
+
+    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+        raise NotImplementedError
+
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> State:
+        """The memory after so many of each lane's inputs."""
+        raise NotImplementedError
+
+    def onward(self, inputs: Sequences, memory: State) -> Sequences:
+        """The output now, and after each of these inputs."""
+        return torch.cat([memory[0][:, None], self(inputs, memory)[0]], 1)
+
+
+class Recurrent(Backbone):
+    def __init__(self, inputs: int, hidden: int, kind: type[nn.LSTM | nn.GRU] = nn.LSTM) -> None:
+        super().__init__()
+        self.cells, self.parts = kind(inputs, hidden, batch_first=True), 2 if kind is nn.LSTM else 1
+        with torch.no_grad():  # Some units start with a long memory, which a short fit would not have time to grow.
+            self.cells.get_parameter("bias_hh_l0")[hidden : 2 * hidden] = torch.linspace(0, 4, hidden)
+            if kind is nn.LSTM:
+                self.cells.get_parameter("bias_hh_l0")[:hidden] = -torch.linspace(0, 2, hidden)
+
+    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+        start = memory and tuple(part[None].contiguous() for part in memory)
+        outputs, final = self.cells(inputs, start[0] if start and self.parts == 1 else start)
+        return outputs, self._rows(final)
+
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> State:
+        return self._rows(self.cells(pack_padded_sequence(inputs, lengths.cpu(), True, enforce_sorted=False))[1])
+
+    def _rows(self, final: Tensor | State) -> State:
+        return (final[0],) if self.parts == 1 else tuple(part[0] for part in final)
+
+
+def perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, outputs))
+
+
+class Readout(nn.Module):
+    """A linear map plus a perceptron, which starts at zero."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(inputs, width), nn.Linear(width, outputs)
+        self.direct = nn.Linear(inputs, outputs, bias=False)
+        for parameter in (*self.last.parameters(), self.direct.weight):
+            nn.init.zeros_(parameter)
+
+    def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
+        return self.direct(inputs) + self.last(nn.functional.silu(self.first(inputs)))
+
+
+class Lags(Backbone):
+    """No learning: the last two rows, and the log of one plus the total size of each input so far."""
+
+    def __init__(self, totals: int) -> None:
+        super().__init__()
+        self.totals = totals  # How many of the inputs, from the first, are added up.
+
+    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+        totals = inputs[..., : self.totals].abs().cumsum(1).log1p()
+        return torch.cat([inputs, pad(inputs, (0, 0, 1, -1)), totals], -1), ()
+
+
+def with_static(inputs: Sequences, static: Float[Tensor, "lanes static"]) -> Sequences:
+    return torch.cat([inputs, static[:, None].expand(-1, inputs.shape[1], -1)], -1)
