@@ -33,8 +33,8 @@ class Bins(NamedTuple):
         return Bins(self.doses[index], self.sights[index])
 
 
-def dose_features(layout: Layout) -> int:
-    return 3 * (layout.channels - 1 + layout.inputs) + 1
+def dose_columns(layout: Layout) -> int:
+    return layout.channels - 1 + layout.inputs
 
 
 def summarise(
@@ -132,11 +132,15 @@ def joined(first: Doses, second: Doses) -> Doses:
     return torch.cat([amount + more, aged + amount * rest + more_aged, level, length + rest], -1)
 
 
+def steady(level: Tensor, length: Float[Tensor, "*rows 1"], bolus: Tensor | float = 0.0) -> Doses:
+    """A stretch that begins with these boluses and holds these levels."""
+    return torch.cat([bolus + level * length, (bolus + level * length / 2) * length, level, length], -1)
+
+
 def completed(doses: Doses) -> Doses:
     """A part of a bin carried on to its edge with no new order."""
     *_, level, length = parts(doses)
-    rest = 1 - length
-    return joined(doses, torch.cat([level * rest, level * rest**2 / 2, level, rest], -1))
+    return joined(doses, steady(level, 1 - length))
 
 
 def unmeasured(sights: Sights, length: Float[Tensor, "*rows 1"] | float) -> Sights:

@@ -21,7 +21,7 @@ PROPENSITY_UNITS = 16
 
 class Decoded(Recursive):
     draws = 8
-    epochs = 14
+    epochs = 10
 
     def __init__(self, layout: Layout, seed: int, **shape: Any) -> None:
         super().__init__(layout, seed, **shape)

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.baselines.batches import Batch, Course
-from cdeite.baselines.bins import Bins, Sights, completed, measured, unmeasured
+from cdeite.baselines.bins import SLACK, Bins, Doses, Sights, joined, measured, parts, steady, unmeasured
 from cdeite.baselines.layers import Backbone, Readout, Recurrent
 from cdeite.baselines.member import Gaussians, PlannedDoses
 from cdeite.baselines.neural import ORIGINS, Neural, average, pick
@@ -70,7 +70,7 @@ class Iterated(Direct):
     The recursion ends at the next real reading.
     """
 
-    epochs = 14
+    epochs = 11
 
     def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
         # An LSTM gives its whole memory only where it stops, so the records share their decisions' edges.
@@ -90,10 +90,12 @@ class Iterated(Direct):
         memory = tuple(torch.cat(parts)[kept] for parts in zip(*memories[: len(origins)], strict=True))
         record, origin, visit = record[kept], origin[kept], visit[kept]
         sights, static, values = batch.bins.sights[record, origin], batch.static[record], batch.values[visit]
-        doses, course = batch.before.doses[visit], batch.windows(len(record), self.grid.reach, random).course
+        doses, borrowed = batch.before.doses[visit], batch.windows(len(record), self.grid.reach, random)
+        whole = self._switched(doses, batch.bins.doses[borrowed.record, borrowed.origin], random)
+        course = borrowed.course
 
         def after(known: Sights) -> Gaussians:
-            inputs = self.inputs(Bins(completed(doses)[:, None], known[:, None]), static)
+            inputs = self.inputs(Bins(whole[:, None], known[:, None]), static)
             return self.ahead(self.encoder(inputs, memory)[1], known, static, course)
 
         with torch.no_grad():
@@ -103,3 +105,14 @@ class Iterated(Direct):
         squared = ((target - mean).square() + (2 * target_log_scale).exp()) * (-2 * log_scale).exp()
         each = squared.clamp(max=TAIL**2) / 2 + TAIL**2 * (squared.clamp(min=TAIL**2) / TAIL**2).log() / 2 + log_scale
         return loss + RECURSION * average(each.sum(1), batch.weight[record[course.lane]], target)
+
+    def _switched(self, given: Doses, borrowed: Doses, random: np.random.Generator) -> Doses:
+        """A whole bin: the real doses up to its first visit and, from some time after that, another bin's orders.
+
+        Without such orders, no step of the recursion would tie a plan's doses to bins like those in the records.
+        """
+        (*_, level, length), (amount, _, new_level, _) = parts(given), parts(borrowed)
+        wait = (1 - length) * length.new_tensor(random.random((len(length), 1)) ** 2)
+        rest = 1 - length - wait
+        bolus = amount * (torch.arange(amount.shape[1], device=amount.device) < self.layout.channels - 1)
+        return joined(joined(given, steady(level, wait)), steady(new_level, rest, bolus * (rest > 100 * SLACK)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cdeite.baselines.batches import Course
-from cdeite.baselines.bins import CARRIED, Bins, dose_features, parts
+from cdeite.baselines.bins import CARRIED, Bins, dose_columns, parts
 from cdeite.baselines.layers import Lags, Sequences, with_static
 from cdeite.baselines.member import Binned, PlannedDoses
 from cdeite.baselines.neural import pick
@@ -30,9 +30,9 @@ class Marginal(Binned):
 
     def __init__(self, layout: Layout, seed: int, **shape: Any) -> None:
         super().__init__(layout, seed, **shape)
-        doses = dose_features(layout)
-        self.lags = Lags(doses // 3)
-        self.terms = 2 * (doses + 4 * layout.readings + layout.static) + 3 * (doses // 3) + 2
+        columns = dose_columns(layout)
+        self.lags = Lags(columns)
+        self.terms = 2 * (3 * columns + 1 + 4 * layout.readings + layout.static) + 3 * columns + 2
         self.register_buffer("coefficients", torch.zeros(self.grid.reach, layout.outcomes, self.terms))
         self.register_buffer("log_scales", torch.zeros(self.grid.reach, layout.outcomes))
 

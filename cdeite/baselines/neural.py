@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from cdeite.baselines.batches import Batch
-from cdeite.baselines.bins import CARRIED, FRESH, Bins, dose_features
+from cdeite.baselines.bins import CARRIED, FRESH, Bins, dose_columns, parts
 from cdeite.baselines.layers import Backbone, Readout, Recurrent, Sequences, with_static
 from cdeite.baselines.member import Binned, Gaussians
 from cdeite.baselines.propensities import Weights
@@ -26,7 +26,7 @@ WIDTH = 64  # Of a readout.
 class Neural(Binned):
     """Sights may be cut down to the outcomes, which come first, for a part that sees no covariates."""
 
-    epochs: ClassVar[float] = 20
+    epochs: ClassVar[float] = 14
     rate: ClassVar[float] = 0.015
     stride: Tensor
 
@@ -37,11 +37,14 @@ class Neural(Binned):
         self.register_buffer("stride", torch.ones(layout.readings))  # The usual change between two readings.
         # However many covariates there are, together they count for no more than the outcomes.
         share = min(1, layout.outcomes / max(layout.readings - layout.outcomes, 1))
+        # What turns standard units into natural logs, for each outcome that is modelled in logs.
+        scales = layout.scaling.scales[: layout.outcomes]
+        self.logs = {index: scale.spread for index, scale in enumerate(scales) if scale.shift is not None}
         self.shares = [1.0 if index < layout.outcomes else share for index in range(layout.readings)]
 
     def size(self, readings: int) -> int:
         """How many inputs a bin gives, with so many variables in sight."""
-        return dose_features(self.layout) + 4 * readings + self.layout.static
+        return 2 * dose_columns(self.layout) + 1 + 4 * readings + self.layout.static
 
     def backbone(self, hidden: int) -> Backbone:
         return Recurrent(self.size(self.layout.readings), hidden)
@@ -50,9 +53,11 @@ class Neural(Binned):
         return Readout(self.hidden + self.size(readings) - self.layout.static, WIDTH, 2 * readings)
 
     def features(self, bins: Bins) -> Float[Tensor, "*rows features"]:
+        # No level: a drug acts through what has been given, and a network would credit a new level with that at once.
+        amount, aged, _, length = parts(bins.doses)
         carried, change, *marks = bins.sights.unbind(-2)
         change = (change / self.stride[: change.shape[-1]]).asinh()
-        return torch.cat([bins.doses, carried.clamp(-10, 10), change, *marks], -1)
+        return torch.cat([amount, aged, length, carried.clamp(-10, 10), change, *marks], -1)
 
     def inputs(self, bins: Bins, static: Float[Tensor, "lanes static"]) -> Sequences:
         return with_static(self.features(bins), static)
@@ -71,8 +76,22 @@ class Neural(Binned):
         """Each reading's loss, and 0 where there is none. In strides, so that no bound on the noise is met."""
         stride, (mean, log_scale) = self.stride[: expected.shape[1]], expected.unbind(-1)
         values = values[:, : len(stride)]
+        if self.logs and torch.is_grad_enabled():
+            values = self._relative(expected.detach(), values)
         scaled = torch.stack([mean / stride, log_scale - stride.log()], -1)
         return surprise_loss(scaled, values.nan_to_num() / stride) * values.isfinite()
+
+    def _relative(self, expected: Gaussians, values: Float[Tensor, "rows readings"]) -> Float[Tensor, "rows readings"]:
+        """Targets whose errors are ratios to the implied mean, as in a gamma regression.
+
+        A Gaussian fitted to logs gets the mean in the user's units wrong if they are skewed, as true zeros make them.
+        """
+        values = values.clone()
+        for index, spread in self.logs.items():
+            centre, log_scale = expected[:, index].unbind(-1)
+            skew = (spread * log_scale.exp()).square().clamp(max=1) / 2
+            values[:, index] = centre + (spread * (values[:, index] - centre) - skew).clamp(max=5).expm1() / spread
+        return values
 
     def states(self, batch: Batch) -> Sequences:
         return self.encoder(self.inputs(batch.bins, batch.static))[0]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cdeite.baselines.batches import Batch, Grid, Windows
-from cdeite.baselines.bins import dose_features, parts
+from cdeite.baselines.bins import dose_columns, parts
 from cdeite.baselines.layers import Backbone, with_static
 from cdeite.training.data import Positions, TrainingData
 from cdeite.training.jobs import Job
@@ -81,7 +81,7 @@ class Weights(nn.Module):
 
     def __init__(self, layout: Layout, grid: Grid, summary: Summary) -> None:
         super().__init__()
-        self.grid, self.orders, doses = grid, Orders(layout), dose_features(layout)
+        self.grid, self.orders, doses = grid, Orders(layout), 3 * dose_columns(layout) + 1
         made = [summary(inputs) for inputs in (doses, doses + 4 * layout.readings + layout.static)]
         self.summaries = nn.ModuleList(backbone for backbone, _ in made)
         self.heads = nn.ModuleList(nn.Linear(size, self.orders.occurs.numel()) for _, size in made)
