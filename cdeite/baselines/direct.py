@@ -17,7 +17,9 @@ from cdeite.baselines.propensities import Weights
 from cdeite.models.forecast import TAIL, State
 from irregular_data.layout import Layout
 
-RECURSION = 4.0  # The weight of the iterated regressions, whose targets are far less noisy than readings.
+# The weight of the iterated regressions, and the share of training done when they begin. Their targets are the
+# network's own forecasts, so an early or heavy recursion holds it near its first guess, that nothing has an effect.
+RECURSION, WARM_UP = 0.3, 0.5
 
 
 class Direct(Neural):
@@ -70,9 +72,11 @@ class Iterated(Direct):
     The recursion ends at the next real reading.
     """
 
-    epochs = 11
+    epochs = 12
 
     def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
+        if progress < WARM_UP:
+            return super().loss(batch, random, progress, weights)
         # An LSTM gives its whole memory only where it stops, so the records share their decisions' edges.
         origins = np.unique(((np.arange(ORIGINS) + random.random(ORIGINS)) * batch.rows / ORIGINS).astype(int))
         inputs, states, memories = self.inputs(batch.bins, batch.static), [], []
@@ -85,8 +89,10 @@ class Iterated(Direct):
         record = torch.arange(records, device=inputs.device).repeat(len(origins))
         origin = record.new_tensor(origins).repeat_interleave(records)
         visit, count = batch.visits(record, origin, 1)
-        if not (kept := count > 0).any():
+        if not len(visited := count.nonzero()[:, 0]):
             return loss
+        # Always as many, since torch builds its LSTM kernel anew for each shape.
+        kept = visited[np.resize(random.permutation(len(visited)), 2 * records)]
         memory = tuple(torch.cat(parts)[kept] for parts in zip(*memories[: len(origins)], strict=True))
         record, origin, visit = record[kept], origin[kept], visit[kept]
         sights, static, values = batch.bins.sights[record, origin], batch.static[record], batch.values[visit]

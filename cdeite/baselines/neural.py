@@ -20,6 +20,7 @@ from cdeite.training.loop import train
 from irregular_data.layout import Layout
 
 ORIGINS = 4  # Decisions that a decoder is trained from, for each record of a batch.
+USUAL_ROWS = 100  # Records with more than this get fewer epochs by default.
 WIDTH = 64  # Of a readout.
 
 
@@ -123,13 +124,14 @@ class Neural(Binned):
     def learn(self, data: TrainingData, weights: Weights | None, most_updates: int | None = None) -> Job:
         random = np.random.default_rng(self.seed)
         resampled, held_out = data.bootstrap(random), self.grid.batch(data, data.validation)
-        self.prepare(self.grid.batch(data, data.sample))
+        self.prepare(sample := self.grid.batch(data, data.sample))
+        epochs = self.epochs * min(1, USUAL_ROWS / sample.edges.float().mean().item()) ** 0.5
 
         def objective(subjects: Positions, progress: float) -> Tensor:
             batch = replace(self.grid.batch(data, subjects, random), weight=resampled[subjects])
             return self.loss(batch, random, progress, weights)
 
-        pace: dict[str, Any] = {"rate": self.rate, "usual_epochs": self.epochs, "most_updates": most_updates}
+        pace: dict[str, Any] = {"rate": self.rate, "usual_epochs": epochs, "most_updates": most_updates}
         yield from train(self, objective, lambda: self.held_out_losses(held_out), data, random, **pace)
 
 

@@ -1,0 +1,184 @@
+"""The discrete-time baselines: their bins, their weights, and what they adjust for."""
+
+import datetime
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import expit
+
+import cdeite
+from cdeite import Plan, baselines
+from cdeite.baselines.batches import Grid, ends
+from cdeite.baselines.bins import CARRIED, SEEN, joined, parts, summarise
+from cdeite.baselines.msm import Marginal
+from cdeite.baselines.transformer import CONTEXT, Streams
+from cdeite.baselines.widths import grid_of
+from solvers.choice import Solver
+
+CPU, DAYS = torch.device("cpu"), 10
+
+
+def read(rows, **treatments):
+    table = pd.DataFrame(rows, columns=["subject", "time", "variable", "value"])
+    return cdeite.read_events(table, outcomes={"y": "continuous"}, treatments=treatments, time_unit="day")
+
+
+def prepared(cohort, horizon=3):
+    return baselines.MSM(horizon)._training_data(cohort, Solver("midpoint"), False)[0]
+
+
+@cache
+def daily(subjects=400):
+    """y' = 0.8 y - dose + noise, and a high y brings a dose just after the reading."""
+    random, rows = np.random.default_rng(0), []
+    y = random.normal(size=subjects)
+    for day in range(DAYS + 1):
+        dose = (random.random(subjects) < expit(1.5 * y + 1)) & (day < DAYS)
+        rows += [(subject, day, "y", value) for subject, value in enumerate(y)]
+        rows += [(subject, day, "dose", 1.0) for subject in np.flatnonzero(dose)]
+        y = 0.8 * y - dose + random.normal(size=subjects)
+    return read(rows, dose="bolus")
+
+
+@cache
+def fitted(name):
+    return getattr(baselines, name)(horizon=3, hidden=12, epochs=16).fit(daily())
+
+
+@pytest.mark.parametrize("width", [0.3, 1.0, 7.0])
+def test_bins_conserve_doses_however_brief(width):
+    rows = [(0, 0, "y", 1), (0, 0, "pill", 3), (0, 2.1, "pill", 4), (0, 3.3, "drip", 1e8), (0, 3.3 + 1e-7, "drip", 0)]
+    rows += [(0, 4, "drip", 2), (0, 5, "y", 2), (0, 6.5, "drip", 0), (0, 7, "y", 0), (1, 0, "y", 1)]
+    data = prepared(read(rows, pill="bolus", drip="rate"))
+    scaling, control = data.layout.scaling, data.select(np.arange(1))
+    grid = Grid(width / scaling.time_scale, False, 1, 256)
+    amounts = parts(grid.bins(control, ends(control), grid.edges_until(ends(control)), CPU).doses)[0].sum((0, 1))
+    spreads = [scaling.scales[scaling.positions[name]].spread for name in ("pill", "drip")]
+    np.testing.assert_allclose(amounts.numpy() * spreads * [1, width], [7, 15], rtol=1e-5)
+
+
+def test_parts_of_a_bin_add_up_to_it():
+    control = prepared(cdeite.datasets.icu(4).cohort).select(np.arange(4))
+    first, second, whole = (
+        summarise(control, np.arange(4), np.array(start), np.array(stop), 20.0, CPU).doses
+        for start, stop in ((1.0, 8.3), (8.3, 21.0), (1.0, 21.0))
+    )
+    assert parts(whole)[0].sum() > 0
+    torch.testing.assert_close(joined(first, second), whole)
+
+
+def test_a_daily_dose_follows_its_reading_and_precedes_the_next():
+    cohort = daily(20)
+    data = prepared(cohort)
+    assert (shape := grid_of(data, 1.0))["regular"]
+    batch = Grid(**shape, context=256).batch(data, np.arange(20), np.random.default_rng(0))
+    y = data.layout.scaling.scales[0].apply(cohort.value[cohort.variable == 0]).reshape(20, -1)
+    doses, given = np.zeros((20, DAYS)), cohort.variable == 1
+    doses[cohort.owner[given], cohort.time[given].astype(int)] = 1
+    np.testing.assert_allclose(batch.bins.sights[:, :, CARRIED, 0], y, atol=1e-6)
+    np.testing.assert_allclose(batch.values.view(20, -1), y[:, 1:], atol=1e-6)
+    np.testing.assert_allclose(batch.before.sights[:, CARRIED].view(20, -1), y[:, :-1], atol=1e-6)
+    np.testing.assert_array_equal(batch.before.doses[:, 0].view(20, -1), doses)
+    np.testing.assert_array_equal(batch.bins.doses[:, 1:, 0], doses)
+
+
+def test_a_reading_is_predicted_from_nothing_at_or_after_it():
+    rows = [(0, 0, "y", 1), (0, 1.2, "y", 3), (0, 1.4, "y", 2), (0, 1.4, "pill", 1), (0, 1.7, "y", 0), (1, 0, "y", 1)]
+    data = prepared(read(rows, pill="bolus"))
+    batch = Grid(1 / data.layout.scaling.time_scale, False, 1, 256).batch(data, np.arange(1))
+    assert batch.edge.tolist() == [1, 1, 1]
+    assert batch.before.doses[:, 0].tolist() == [0, 0, 1]
+    assert batch.before.sights[:, SEEN, 0].tolist() == [0, 1, 1]
+    torch.testing.assert_close(batch.before.sights[1:, CARRIED], batch.values[:-1])
+
+
+def test_weights_follow_the_formula():
+    data = prepared(daily())
+    torch.manual_seed(0)
+    weights = Marginal(data.layout, 0, **grid_of(data, 1.0)).weights()
+    list(weights.learn(data))
+    batch = weights.grid.batch(data, np.arange(400))
+    windows = batch.windows(300, 3, np.random.default_rng(0))
+    y = data.layout.scaling.scales[0].invert(batch.bins.sights[:, :-1, CARRIED, 0].numpy())
+    dosed = batch.bins.doses[:, 1:, 0].numpy() > 0
+    with torch.no_grad():
+        (numerator, denominator), raw = weights.log_chances(batch).exp().numpy(), weights.raw(batch, windows).exp()
+    # The chance of what happened, which on an untreated day is that of no dose.
+    assert abs(denominator[:, :-1] - np.where(dosed, expit(1.5 * y + 1), 1 - expit(1.5 * y + 1))).mean() < 0.04
+    lane, passed = windows.course.lane, windows.course.passed
+    by_hand = [
+        np.prod(numerator[record, day : day + more + 1] / denominator[record, day : day + more + 1])
+        for record, day, more in zip(windows.record[lane], windows.origin[lane], passed, strict=True)
+    ]
+    np.testing.assert_allclose(raw, by_hand, rtol=1e-4)
+    clipped = weights(batch, windows)
+    assert abs(clipped.mean() - 1) < 0.15
+    assert clipped.max() < raw.max()
+
+
+def test_g_computation_removes_the_bias_that_regression_keeps():
+    plan, truth = Plan().bolus("dose", 1, every=1, count=3), -(1 + 0.8 + 0.64)
+    bias = {
+        name: abs(fitted(name).effect(daily(), plan, versus=Plan(), at=4, after=3)["mean"].mean().item() - truth)
+        for name in ("GRU", "GNet", "IteratedGComputation")
+    }
+    assert bias["GRU"] > 1
+    assert max(bias["GNet"], bias["IteratedGComputation"]) < bias["GRU"] / 2
+
+
+def test_a_dose_that_ends_the_record_counts_as_one_planned_then():
+    model, rows = fitted("GNet"), [(0, 0, "y", 0.5), (0, 1, "y", 1.0)]
+    ended, bare = read([*rows, (0, 1, "dose", 1)], dose="bolus"), read(rows, dose="bolus")
+    planned = model.predict(bare, after=[1, 2], plans=Plan().bolus("dose", 1))["mean"].values
+    np.testing.assert_allclose(model.predict(ended, after=[1, 2])["mean"], planned, atol=1e-4)
+    # Deciding between two days changes nothing either, and between edges lies a straight line.
+    later = model.predict(ended, at=1.25, after=[0.75, 1.75, 1.25])["mean"].values.ravel()
+    np.testing.assert_allclose(later, [*planned.ravel(), planned.mean()], atol=1e-4)
+
+
+def test_the_transformer_is_causal_and_its_memory_is_exact():
+    layout = prepared(cdeite.datasets.icu(4).cohort).layout
+    torch.manual_seed(0)
+    streams = Streams(layout, 8)
+    inputs = torch.randn(2, CONTEXT + 9, max(map(max, streams.columns)) + 1, requires_grad=True)
+    outputs = streams(inputs)[0]
+    (gradient,) = torch.autograd.grad(outputs[0, 5].sum(), inputs)
+    assert (gradient[0, :6] != 0).all()
+    assert not gradient[0, 6:].any()
+    assert not gradient[1].any()
+    memory = streams.remember(inputs[:, :CONTEXT], torch.tensor([3, CONTEXT]))
+    stepped = streams(torch.stack([inputs[0, 3:8], inputs[1, CONTEXT : CONTEXT + 5]]), memory)[0]
+    torch.testing.assert_close(stepped, torch.stack([outputs[0, 3:8], outputs[1, CONTEXT : CONTEXT + 5]]))
+
+
+def test_the_width_is_the_grid_or_what_was_given(tmp_path):
+    assert fitted("GNet").bin_width_ == 1
+    model = baselines.MSM(horizon=3, bin_width=datetime.timedelta(hours=36), epochs=1).fit(daily(20))
+    model.save(tmp_path / "model.cdeite")
+    assert model.bin_width_ == cdeite.load(tmp_path / "model.cdeite").bin_width_ == 1.5
+
+
+@pytest.mark.parametrize("name", baselines.__all__)
+def test_subjects_with_one_row(name):
+    rows = [(subject, 0, "y", subject) for subject in range(6)] + [(0, 0, "dose", 1), (1, 0.7, "y", 2), (2, 1, "y", 1)]
+    cohort = read(rows, dose="bolus")
+    forecast = getattr(baselines, name)(horizon=2, epochs=1).fit(cohort).predict(cohort, after=[0, 0.4, 2])
+    assert np.isfinite(forecast[["mean", "lower", "upper"]].to_array()).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bin_width": 0}, "bin_width=0"),
+        ({"bin_width": 1e-4}, "more than 128 bins"),
+        ({"alpha": -1}, "alpha=-1"),
+        ({"hidden": 0}, "hidden=0"),
+        ({"alfa": 0}, "Did you mean 'alpha'"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(cdeite.DataError, match=message):
+        baselines.CausalTransformer(horizon=3, **options).fit(daily(20))
