@@ -64,8 +64,10 @@ class Baseline(Standalone):
 
 
 class NeuralBaseline(Baseline):
-    """Args:
-    hidden: The size of the state.
+    """A baseline built on a sequence model.
+
+    Args:
+        hidden: The size of the state.
     """
 
     def __init__(self, horizon: Horizon, *, bin_width: Horizon | None = None, hidden: int = 32, **options: Any) -> None:
@@ -120,7 +122,7 @@ class CRN(NeuralBaseline):
         *,
         bin_width: Horizon | None = None,
         hidden: int = 32,
-        alpha: float = 1.0,
+        alpha: float = 0.1,
         **options: Any,
     ) -> None:
         super().__init__(horizon, bin_width=bin_width, hidden=hidden, **options)

@@ -19,7 +19,7 @@ from solvers.schedule import Kind
 
 SIZES = 3  # An amount is small, middling or large.
 CLIPPED = 0.01  # The share of weights at each end.
-UPDATES, SURVEYED = 250, 4000
+UPDATES, SURVEYED = 200, 4000
 
 Labels = Int[Tensor, "records bins treatments"]
 Chances = Float[Tensor, "*rows treatments classes"]  # In logs.

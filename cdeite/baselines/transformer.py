@@ -12,7 +12,7 @@ from torch.nn.functional import layer_norm, pad, silu
 
 from cdeite.baselines.adversary import Adversary
 from cdeite.baselines.batches import Batch
-from cdeite.baselines.bins import Bins, dose_columns
+from cdeite.baselines.bins import Bins, dose_columns, unmeasured
 from cdeite.baselines.layers import Backbone, Sequences
 from cdeite.baselines.propensities import Weights
 from cdeite.baselines.rollout import Recursive
@@ -125,27 +125,29 @@ class Transformer(Recursive):
         super().prepare(sample)
         self.adversary.orders.prepare(sample)
 
-    def shown(self, hidden: Bool[Tensor, "*rows"]) -> Bool[Tensor, "*rows readings"]:
-        return ~hidden[..., None] | (torch.arange(self.layout.readings, device=hidden.device) < self.layout.outcomes)
-
-    def begin(self, memory: State, sights: Tensor) -> tuple[State, Tensor, Any]:
-        return memory, sights * self.shown(sights.new_ones((), dtype=torch.bool)), self.head
-
     def visit(self, passed: int, readings: int) -> tuple[Tensor, Tensor, Tensor]:
         seen, when, noise = super().visit(passed, self.layout.outcomes)
         return pad(seen, (0, readings - seen.shape[1])), when, pad(noise, (0, readings - seen.shape[1]))
 
     def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
-        # Half of the records have a decision in them.
-        decision = (2 * batch.edges * batch.weight.new_tensor(random.random(len(batch.edges)))).long()
-        rows = self.shown(torch.arange(batch.rows, device=decision.device) > decision[:, None])
-        visits = self.shown(batch.edge >= decision[batch.record])
-        batch = replace(
-            batch,
-            bins=Bins(batch.bins.doses, batch.bins.sights * rows[..., None, :]),
-            before=Bins(batch.before.doses, batch.before.sights * visits[:, None]),
-            values=batch.values.masked_fill(~visits, torch.nan),
-        )
+        batch = self._without_late_covariates(batch, random)
         states = self.states(batch)
         loss = self.next_loss(batch, states)
         return loss + self.adversary.confusion(batch, states, self.alpha * ramp(progress)) if self.alpha else loss
+
+    def _without_late_covariates(self, batch: Batch, random: np.random.Generator) -> Batch:
+        """Half of the records get a decision, after which no covariate is read."""
+        decision = (2 * batch.edges * batch.weight.new_tensor(random.random(len(batch.edges)))).long()
+        known = batch.bins.sights[np.arange(len(decision)), decision.clamp(max=batch.rows - 1)]
+        is_covariate = torch.arange(self.layout.readings, device=self.device) >= self.layout.outcomes
+
+        def hide(bins: Bins, known: Tensor, elapsed: Tensor) -> Bins:
+            hidden = ((elapsed > 0) & is_covariate)[..., None, :]
+            return Bins(bins.doses, torch.where(hidden, unmeasured(known, elapsed), bins.sights))
+
+        rows = (torch.arange(batch.rows, device=self.device) - decision[:, None])[..., None]
+        since = (batch.edge - decision[batch.record])[:, None] + batch.before.doses[:, -1:]
+        bins, before = hide(batch.bins, known[:, None], rows), hide(batch.before, known[batch.record], since)
+        return replace(
+            batch, bins=bins, before=before, values=batch.values.masked_fill((since > 0) & is_covariate, np.nan)
+        )
