@@ -120,9 +120,9 @@ class Grid:
         values = control.readings.dense(control.variables, torch.nan)[steps[kept]]
 
         placed = partial(torch.as_tensor, device=data.device)
-        records = placed(edges), placed(control.static), placed(torch.ones(len(control)))
+        bins, weight = self.bins(control, last, edges, data.device), placed(torch.ones(len(control)))
         visits = placed(record), placed(edge), time, before, placed(values)
-        return Batch(self.bins(control, last, edges, data.device), *records, *visits)
+        return Batch(bins, placed(edges), placed(control.static), weight, *visits)
 
 
 def ends(control: Control) -> Float[np.ndarray, " records"]:

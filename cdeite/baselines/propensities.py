@@ -46,7 +46,7 @@ class Orders(nn.Module):
 
     def prepare(self, batch: Batch) -> None:
         for index, (ordered, size) in enumerate(self._orders(batch)):
-            if len(given := size[ordered & batch.is_real[:, 1:] & (size > 0)]):
+            if len(given := size[ordered & batch.is_real[:, 1:] & (size > 0)].float()):
                 self.bounds[index, 1:] = given.quantile(torch.arange(1, SIZES).to(given) / SIZES, interpolation="lower")
         labels = self(batch)[batch.is_real[:, 1:]]
         self.occurs.zero_().scatter_(1, labels.T, True)

@@ -1,6 +1,5 @@
 """Choose the bin width: the data's own grid, or the best of a few at predicting each next outcome."""
 
-import copy
 import math
 from dataclasses import replace
 from typing import Any
@@ -42,7 +41,7 @@ def choose_width(data: TrainingData) -> float:
     data, pilots = replace(data, checkpoints=None), []
     for width in widths:
         pilots.append(Recursive(data.layout, data.seed, hidden=PILOT_UNITS, **grid_of(data, width)).to(data.device))
-        pilots[-1].load_state_dict(copy.deepcopy(pilots[0].state_dict()))  # So that they differ only in their bins.
+        pilots[-1].load_state_dict(pilots[0].state_dict())  # So that they differ only in their bins.
     run_jobs([pilot.learn(data, None, PILOT_UPDATES) for pilot in pilots], "Choosing bins", data.device)
     until = widths[0] * (Recursive.context - 1)  # Every pilot is scored on the same readings.
     with torch.no_grad():

@@ -73,7 +73,8 @@ def test_parts_of_a_bin_add_up_to_it():
 def test_a_daily_dose_follows_its_reading_and_precedes_the_next():
     cohort = daily(20)
     data = prepared(cohort)
-    assert (shape := grid_of(data, 1.0))["regular"]
+    shape = grid_of(data, 1.0)
+    assert shape["regular"]
     batch = Grid(**shape, context=256).batch(data, np.arange(20), np.random.default_rng(0))
     y = data.layout.scaling.scales[0].apply(cohort.value[cohort.variable == 0]).reshape(20, -1)
     doses, given = np.zeros((20, DAYS)), cohort.variable == 1
