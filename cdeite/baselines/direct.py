@@ -66,7 +66,7 @@ class Iterated(Direct):
     The recursion ends at the encoder's own readout, which is fitted to real readings.
     """
 
-    epochs = 12
+    epochs, depth = 12, 16
 
     def ahead(self, memory: State, sights: Sights, static: Tensor, course: Course) -> Gaussians:
         expected, near = super().ahead(memory, sights, static, course), (course.passed == 0).nonzero()[:, 0]

@@ -52,7 +52,7 @@ class Baseline(Standalone):
 
     def _width(self, data: TrainingData) -> float:
         if self.bin_width is None:
-            return choose_width(data)
+            return choose_width(data, self.member.depth)
         width, unit = data.cohort.clock.duration(self.bin_width, "bin_width"), data.layout.scaling.time_scale
         if width < (least := data.horizon * unit / MOST_BINS) * (1 - 1e-9):
             raise DataError(

@@ -42,6 +42,7 @@ class PlannedDoses:
 
 class Binned(Member):
     context: ClassVar[int] = 256
+    depth: ClassVar[float] = np.inf  # How many bins it can learn to look ahead in a fit of the usual length.
 
     def __init__(self, layout: Layout, seed: int, *, width: float, regular: bool, reach: int, **shape: Any) -> None:
         super().__init__(layout, seed, width=width, regular=regular, reach=reach, **shape)

@@ -32,12 +32,16 @@ def grid_of(data: TrainingData, width: float) -> dict[str, Any]:
     return {"width": width, "regular": regular, "reach": max(math.ceil(data.horizon / width - SLACK), 1)}
 
 
-def choose_width(data: TrainingData) -> float:
+def choose_width(data: TrainingData, depth: float) -> float:
+    """Widths that cut the horizon into more than `depth` bins are tried only if they all do."""
     narrowest, gaps = data.horizon / MOST_BINS, visit_gaps(data)
     step = float(np.quantile(gaps, 0.02, method="lower")) if len(gaps) else 0.0
     if step >= max(FINEST_GRID - SLACK, narrowest) and grid_of(data, step)["regular"]:
         return float(np.median(gaps / (gaps / step).round().clip(1)))
     widths = np.unique(np.array(CANDIDATES) * max(min(1, data.horizon / 2), narrowest / min(CANDIDATES))).tolist()
+    widths = [width for width in widths if data.horizon / width <= depth] or widths[-1:]
+    if len(widths) == 1:
+        return widths[0]
     data, pilots = replace(data, checkpoints=None), []
     for width in widths:
         pilots.append(Recursive(data.layout, data.seed, hidden=PILOT_UNITS, **grid_of(data, width)).to(data.device))
