@@ -13,7 +13,7 @@ from cdeite.baselines.bins import CARRIED, FRESH, Bins, dose_columns, parts
 from cdeite.baselines.layers import Backbone, Readout, Recurrent, Sequences, with_static
 from cdeite.baselines.member import Binned, Gaussians
 from cdeite.baselines.propensities import Weights
-from cdeite.models.forecast import LOG_SCALES, State, surprise_loss
+from cdeite.models.forecast import LOG_SCALES, State, log_spreads, surprise_loss
 from cdeite.training.data import Positions, TrainingData
 from cdeite.training.jobs import Job
 from cdeite.training.loop import train
@@ -38,9 +38,6 @@ class Neural(Binned):
         self.register_buffer("stride", torch.ones(layout.readings))  # The usual change between two readings.
         # However many covariates there are, together they count for no more than the outcomes.
         share = min(1, layout.outcomes / max(layout.readings - layout.outcomes, 1))
-        # What turns standard units into natural logs, for each outcome that is modelled in logs.
-        scales = layout.scaling.scales[: layout.outcomes]
-        self.logs = {index: scale.spread for index, scale in enumerate(scales) if scale.shift is not None}
         self.shares = [1.0 if index < layout.outcomes else share for index in range(layout.readings)]
 
     def size(self, readings: int) -> int:
@@ -76,23 +73,13 @@ class Neural(Binned):
     def surprises(self, expected: Gaussians, values: Float[Tensor, "rows readings"]) -> Float[Tensor, "rows readings"]:
         """Each reading's loss, and 0 where there is none. In strides, so that no bound on the noise is met."""
         stride, (mean, log_scale) = self.stride[: expected.shape[1]], expected.unbind(-1)
-        values = values[:, : len(stride)]
-        if self.logs and torch.is_grad_enabled():
-            values = self._relative(expected.detach(), values)
+        values, spreads = (
+            values[:, : len(stride)],
+            log_spreads(self.layout, torch.arange(len(stride)).to(stride.device)),
+        )
         scaled = torch.stack([mean / stride, log_scale - stride.log()], -1)
-        return surprise_loss(scaled, values.nan_to_num() / stride) * values.isfinite()
-
-    def _relative(self, expected: Gaussians, values: Float[Tensor, "rows readings"]) -> Float[Tensor, "rows readings"]:
-        """Targets whose errors are ratios to the implied mean, as in a gamma regression.
-
-        A Gaussian fitted to logs gets the mean in the user's units wrong if they are skewed, as true zeros make them.
-        """
-        values = values.clone()
-        for index, spread in self.logs.items():
-            centre, log_scale = expected[:, index].unbind(-1)
-            skew = (spread * log_scale.exp()).square().clamp(max=1) / 2
-            values[:, index] = centre + (spread * (values[:, index] - centre) - skew).clamp(max=5).expm1() / spread
-        return values
+        losses = surprise_loss(scaled, values.nan_to_num() / stride, None if spreads is None else spreads * stride)
+        return losses * values.isfinite()
 
     def states(self, batch: Batch) -> Sequences:
         return self.encoder(self.inputs(batch.bins, batch.static))[0]

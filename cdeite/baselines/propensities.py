@@ -120,7 +120,7 @@ class Weights(nn.Module):
         def validate() -> np.ndarray:
             return -self.log_chances(held_out).sum((0, 2)).cpu().numpy()
 
-        yield from train(self, objective, validate, data, random, rate=0.03, most_updates=UPDATES)
+        yield from train(self, objective, validate, data, random, most_updates=UPDATES)
         with torch.no_grad():
             windows = sample.windows(SURVEYED, self.grid.reach, random)
             logs, self.limits = self.raw(sample, windows), sample.weight.new_zeros(self.grid.reach, 3)

@@ -17,7 +17,7 @@ from cdeite.models.network import Network
 from cdeite.training.batch import Batch, run_batch
 from cdeite.training.data import Positions, TrainingData
 from cdeite.training.jobs import Job, run_jobs
-from cdeite.training.loop import EPOCHS, train
+from cdeite.training.loop import EPOCHS, RATE, train
 from cdeite.training.weighting import Weighting
 
 LINEAR_STEPS = 220
@@ -81,7 +81,8 @@ def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleLi
     def validate() -> Float[np.ndarray, " subjects"]:
         return losses(data.validation, np.random.default_rng(data.seed), 1.0)[1].cpu().numpy()
 
-    yield from train(both, objective, validate, data, random)
+    rate = RATE * min((head.pace for head in heads), default=1)
+    yield from train(both, objective, validate, data, random, rate=rate)
     if weighting and network.decoder:
         network.decoder.weights = weighting.table(survey())
     with torch.no_grad():

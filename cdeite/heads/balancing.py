@@ -40,6 +40,7 @@ class Balancing(Head):
         strength: What the reversed gradient's factor rises to, from 0 at the start of training.
     """
 
+    pace = 0.5  # At the full rate the encoder and its adversary can run away together.
     strength: float = 1.0
     process: Process = field(init=False, repr=False, compare=False)
 

@@ -19,6 +19,7 @@ class Head:
     """Override any of these. Heads act during training, so a saved model forecasts without them."""
 
     diffusion: ClassVar[bool] = False  # Whether the decoder is to be an SDE.
+    pace: ClassVar[float] = 1.0  # The largest share of the usual learning rate at which its loss is stable.
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
         if is_dataclass(cls) and cls.__module__.startswith("cdeite."):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.heads.balancing import ramp, reverse_gradient
+from cdeite.heads.balancing import Balancing, ramp, reverse_gradient
 from cdeite.heads.base import Head, require_between
 from cdeite.heads.instants import Instants, treatments
 from cdeite.models.network import Network
@@ -55,6 +55,7 @@ class InterferenceBalancing(Head):
         strength: What the reversed gradient's factor rises to, from 0 at the start of training.
     """
 
+    pace = Balancing.pace
     strength: float = 1.0
     layout: Layout = field(init=False, repr=False, compare=False)
 

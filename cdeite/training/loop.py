@@ -53,7 +53,7 @@ def train(
     usual_epochs: float = EPOCHS,
     most_updates: int | None = None,
 ) -> Job:
-    """AdamW with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`.
+    """SOAP with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`.
 
     `random` is the generator that the objective draws from, which a checkpoint has to keep. `usual_epochs`
     serves a cohort of middling size if the user gave no number, and `most_updates` holds whatever they gave.
