@@ -10,7 +10,6 @@ and data/physionet2012/.
 import argparse
 import json
 import multiprocessing
-import operator
 import os
 import time
 import warnings
@@ -23,15 +22,16 @@ from typing import NamedTuple
 import pandas as pd
 from tasks import ROOT, TASKS, Task
 
-import cdeite
+from cdeite.estimators.catalogue import catalogue
 from cdeite.training.loop import EPOCHS
 from irregular_data.files import atomic
 
 # These cost the most, so they get two networks, as the baselines do, and at most so many events in all their epochs.
 DECODERS, DECODER_EVENTS = ["TECDE", "SCIPNet", "TESARCDE", "CFODE", "LipCDE", "LipSCDE"], 2_000_000
 BASELINES = ["MSM", "RMSN", "CRN", "GNet", "CausalTransformer", "IteratedGComputation", "GRU"]
-ESTIMATORS = ["GCDE", *DECODERS, "INSITE", *BASELINES]
-QUICK_SHARE, QUICK_OPTIONS = 0.1, {"epochs": 3, "networks": 2}
+LONG = "GNet-long"  # The best baseline, with as many networks and epochs as GCDE has.
+ESTIMATORS = ["GCDE", *DECODERS, "INSITE", *BASELINES, LONG]
+QUICK_SHARE = 0.1
 FORMATS = {"error": "{:.3f}", "effect error": "{:.3f}", "coverage": "{:.0%}", "fit seconds": "{:.0f}"}
 
 
@@ -49,11 +49,17 @@ def build(name: str, root: Path, share: float, seed: int) -> Task:
     return TASKS[name](root, share, seed)
 
 
+def _options(estimator: str, task: Task, quick: bool) -> dict[str, int]:
+    if quick:
+        return {"networks": 2, "epochs": 3}
+    if estimator in DECODERS:
+        return {"networks": 2, "epochs": min(DECODER_EVENTS // len(task.train.time), EPOCHS)}
+    return {"networks": 4, "epochs": EPOCHS} if estimator == LONG else {}
+
+
 def run(entry: Entry, root: Path, folder: Path, quick: bool) -> None:
     task = build(entry.task, root, QUICK_SHARE if quick else 1, entry.seed)
-    estimator = operator.attrgetter(entry.estimator)(cdeite.baselines if entry.estimator in BASELINES else cdeite)
-    limited = {"networks": 2, "epochs": min(DECODER_EVENTS // len(task.train.time), EPOCHS)}
-    options = QUICK_OPTIONS if quick else limited if entry.estimator in DECODERS else {}
+    estimator, options = catalogue()[entry.estimator.removesuffix("-long")], _options(entry.estimator, task, quick)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         began = time.process_time()
         model = estimator(horizon=task.horizon, seed=entry.seed, **options).fit(task.train)

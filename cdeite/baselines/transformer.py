@@ -60,7 +60,7 @@ class Streams(Backbone):
 
     def __init__(self, layout: Layout, hidden: int) -> None:
         super().__init__()
-        doses, width = 2 * dose_columns(layout) + 1, max(hidden // 2, 2)
+        doses, width = 2 * dose_columns(layout) + 1, max(hidden, 2)
         outcome = torch.arange(layout.readings).repeat(4) < layout.outcomes
         sights = [doses + own.nonzero()[:, 0] for own in (outcome, ~outcome) if own.any()]
         static = list(range(doses + len(outcome), doses + len(outcome) + layout.static))
@@ -111,7 +111,7 @@ class Streams(Backbone):
 class Transformer(Recursive):
     """Trained a step at a time. Covariates are hidden after the decision, and in training from random times on."""
 
-    context, draws, epochs, rate = CONTEXT, 4, 12, 0.01
+    context, draws, epochs, rate = CONTEXT, 4, 16, 0.01
 
     def __init__(self, layout: Layout, seed: int, *, alpha: float, **shape: Any) -> None:
         super().__init__(layout, seed, **shape)
