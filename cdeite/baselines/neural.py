@@ -106,7 +106,7 @@ class Neural(Binned):
         known = sample.before.sights
         for index, change in enumerate((sample.values - known[:, CARRIED]).abs().T):
             if len(change := change[(change > 0) & (known[:, FRESH, index] > 0)]):
-                self.stride[index] = change.clamp(max=change.quantile(0.9)).square().mean().sqrt()
+                self.stride[index] = change.clamp(max=change.quantile(0.99)).square().mean().sqrt()
 
     def learn(self, data: TrainingData, weights: Weights | None, most_updates: int | None = None) -> Job:
         random = np.random.default_rng(self.seed)
