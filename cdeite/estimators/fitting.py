@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cdeite.heads.base import Head
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import TAIL, log_spreads, surprise_loss
-from cdeite.models.linear_fit import LinearFit
+from cdeite.models.linear_fit import MOST_BATCH, LinearFit
 from cdeite.models.linear_path import LinearPath, Parameters
 from cdeite.models.network import Network
 from cdeite.training.batch import Batch, run_batch
@@ -47,7 +47,9 @@ def refine(fit: LinearFit, data: TrainingData) -> Job:
 
 
 def linear_steps(data: TrainingData) -> int:
-    return max(LINEAR_STEPS * min(data.epochs or EPOCHS, EPOCHS) // EPOCHS, 2)
+    """Fewer epochs shorten the linear path's fit too, but less so on a large cohort, whose epochs are long."""
+    per_epoch = max(LINEAR_STEPS / EPOCHS, len(data.train) / MOST_BATCH)
+    return int(min(per_epoch * (data.epochs or EPOCHS), LINEAR_STEPS))
 
 
 def _train_network(network: Network, heads: Sequence[Head], modules: nn.ModuleList, data: TrainingData) -> Job:

@@ -15,7 +15,7 @@ from solvers.schedule import Kind
 
 MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the number of parameters.
 LONGEST = 2000  # Steps of a record that the fit reads.
-MOST_PROBES = 30
+MOST_BATCH, MOST_PROBES = 64, 30
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
@@ -38,7 +38,7 @@ class LinearFit:
         self.path, self.select, self.random = path, select, np.random.default_rng(seed)
         self.centre = torch.cat([prior.centre.flatten() for prior in path.priors.values()])
         self.scale = torch.cat([(torch.zeros_like(centre) + scale).flatten() for centre, scale in path.priors.values()])
-        self.batch = int(np.clip(10_000 / min(mean_steps + 1, LONGEST), 12, 64))
+        self.batch = int(np.clip(10_000 / min(mean_steps + 1, LONGEST), 12, MOST_BATCH))
         # Loadings of zero are a saddle, so they start at random.
         spread = torch.cat(
             [torch.full((shape.numel(),), 0.7 * (name == "loading")) for name, shape in path.shapes.items()]
