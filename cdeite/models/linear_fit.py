@@ -16,6 +16,8 @@ from solvers.schedule import Kind
 MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the number of parameters.
 LONGEST = 2000  # Steps of a record that the fit reads.
 MOST_BATCH, MOST_PROBES = 64, 30
+# The most that a step may move any parameter. A short fit takes longer strides, so that it can still go the distance.
+STRIDES, JOURNEY = (0.3, 1.0), 33.0
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
@@ -50,6 +52,7 @@ class LinearFit:
     def descend(self, subjects: Int[np.ndarray, " subjects"], steps: int, begin: float = 0.0) -> Iterator[float]:
         """Take this many steps, from `begin` of the way through the schedule to its end. Yields the share done."""
         momentum = torch.zeros_like(self.position)
+        stride = float(np.clip(JOURNEY * (1 - begin) / steps, *STRIDES))
         batches: list[np.ndarray] = []
         for step in range(steps):
             progress = begin + (1 - begin) * step / steps
@@ -69,7 +72,7 @@ class LinearFit:
                 damping = 0.01 ** (1 + progress) + self.curvature.diag() * 3 / len(subjects)
                 root = torch.linalg.cholesky(len(subjects) * (self.curvature + damping.diag()) + stiffness.diag())
             move = torch.cholesky_solve(momentum[:, None], root)[:, 0] * 0.4 * min(1, 2 * (1 - progress) + 0.01)
-            self.position -= move / max(1, move.abs().max().item() / 0.3)
+            self.position -= move / max(1, move.abs().max().item() / stride)
             yield (step + 1) / steps
         self.path.points = self._point()[None]  # Until `doubt`, a forecast pays for no draws.
 

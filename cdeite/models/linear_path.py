@@ -21,6 +21,7 @@ from solvers.linear import STATES, kalman
 from solvers.schedule import Kind
 
 TRAITS = 5  # The most states that start out as a source's own sensitivity.
+MOST_GAIN = 4.0  # By which static features scale a response. An exponential would run away at an unusual age.
 DOUBTS = 24  # Draws from the Laplace posterior.
 NUDGE = 0.03  # Draws are shrunk by this and their effect scaled back, which is the delta method.
 
@@ -65,7 +66,8 @@ class Parameters:
         self.raw, self.rate, self.kinetics = raw, raw["rate"].exp(), Kinetics(*raw["kinetics"].exp().unbind(1))
         self.first_mean = (raw["first_mean"] * design[..., None]).sum(1)
         self.baseline = (raw["baseline"] * design[:, None]).sum(2)
-        self.response = raw["response"] * (raw["static_modifier"] * static[..., None]).sum(1).exp()[:, None, :, None]
+        gain = (raw["static_modifier"] * static[..., None]).sum(1).clamp(max=math.log(MOST_GAIN)).exp()
+        self.response = raw["response"] * gain[:, None, :, None]
         self.noise = (2 * raw["noise"]).exp() + 1e-4
 
     def stationary(self) -> Float[Tensor, "lanes states states"]:
