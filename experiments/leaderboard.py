@@ -19,18 +19,18 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from tasks import ROOT, TASKS, Task
 
 from cdeite.estimators.catalogue import catalogue
-from cdeite.training.loop import EPOCHS
 from irregular_data.files import atomic
 
-# These cost the most, so they get two networks, as the baselines do, and at most so many events in all their epochs.
-DECODERS, DECODER_EVENTS = ["TECDE", "SCIPNet", "TESARCDE", "CFODE", "LipCDE", "LipSCDE"], 2_000_000
+DECODERS = ["TECDE", "SCIPNet", "TESARCDE", "CFODE", "LipCDE", "LipSCDE"]
+# They cost the most, so they get two networks, as the baselines do, and fewer epochs on the larger tasks.
+DECODER_EVENTS, DECODER_EPOCHS = 1_000_000, (8, 25)
 BASELINES = ["MSM", "RMSN", "CRN", "GNet", "CausalTransformer", "IteratedGComputation", "GRU"]
-LONG = "GNet-long"  # The best baseline, with as many networks and epochs as GCDE has.
-ESTIMATORS = ["GCDE", *DECODERS, "INSITE", *BASELINES, LONG]
+ESTIMATORS = ["GCDE", *DECODERS, "INSITE", *BASELINES]
 QUICK_SHARE = 0.1
 FORMATS = {"error": "{:.3f}", "effect error": "{:.3f}", "coverage": "{:.0%}", "fit seconds": "{:.0f}"}
 
@@ -52,14 +52,13 @@ def build(name: str, root: Path, share: float, seed: int) -> Task:
 def _options(estimator: str, task: Task, quick: bool) -> dict[str, int]:
     if quick:
         return {"networks": 2, "epochs": 3}
-    if estimator in DECODERS:
-        return {"networks": 2, "epochs": min(DECODER_EVENTS // len(task.train.time), EPOCHS)}
-    return {"networks": 4, "epochs": EPOCHS} if estimator == LONG else {}
+    epochs = int(np.clip(DECODER_EVENTS / len(task.train.time), *DECODER_EPOCHS))
+    return {"networks": 2, "epochs": epochs} if estimator in DECODERS else {}
 
 
 def run(entry: Entry, root: Path, folder: Path, quick: bool) -> None:
     task = build(entry.task, root, QUICK_SHARE if quick else 1, entry.seed)
-    estimator, options = catalogue()[entry.estimator.removesuffix("-long")], _options(entry.estimator, task, quick)
+    estimator, options = catalogue()[entry.estimator], _options(entry.estimator, task, quick)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         began = time.process_time()
         model = estimator(horizon=task.horizon, seed=entry.seed, **options).fit(task.train)

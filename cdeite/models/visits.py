@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from cdeite.models.forecast import Future
@@ -52,20 +53,21 @@ class Visits(nn.Module):
     def simulate(self, future: Future, draws: int, seed: int) -> Events:
         """Each lane's treatments with simulated visits among them, draw by draw, in antithetic pairs.
 
-        A draw is the same for every subject and plan, and a longer future only extends it.
+        A draw is the same for every subject and plan, and a longer future only extends it. Its noise is plus
+        or minus one, orthogonal between nearby visits, so that few draws get the spread right, and a skewed mean too.
         """
         gaps, patterns, mixing = (buffer.cpu().numpy() for buffer in (self.gaps, self.patterns, self.mixing))
-        parts = []
-        for pair in range(draws // 2):
+        parts, pairs = [], draws // 2
+        for pair in range(pairs):
             timing, choosing, noise = (np.random.default_rng([seed, pair, stream]) for stream in range(3))
             times = np.zeros(1)
             while times[-1] < future.end.max():
                 times = np.append(times, times[-1] + gaps[timing.integers(GAPS, size=64)].cumsum())
             seen = patterns[(choosing.random(len(times) - 1) * PATTERNS).astype(int)]
             visit, variable = seen.nonzero()
-            merged = _merge(
-                future, times[1:][visit].round(DIGITS), variable, (noise.normal(size=seen.shape) @ mixing)[seen]
-            )
+            block, place = np.divmod(np.arange(len(seen)), pairs)
+            signs = np.sign(noise.normal(size=seen.shape))[block] * hadamard(pairs)[pair, place, None]
+            merged = _merge(future, times[1:][visit].round(DIGITS), variable, (signs @ mixing)[seen])
             parts += [merged, merged._replace(value=np.where(merged.kind == Kind.READING, -merged.value, merged.value))]
         counts = np.concatenate([np.diff(part.offsets) for part in parts])
         return Events(offsets_of(counts), *(np.concatenate([part[index] for part in parts]) for index in range(1, 5)))

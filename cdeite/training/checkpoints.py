@@ -15,11 +15,12 @@ from irregular_data.cohort import Cohort
 from irregular_data.files import atomic
 
 INTERVAL = 30.0  # Seconds.
+VERSION = 2  # Of what a checkpoint holds. A fit passes over files of another.
 
 
 def fingerprint(cohort: Cohort, ends: np.ndarray, settings: str) -> str:
     """The same for two fits only if they would train alike."""
-    digest = hashlib.sha256(f"{settings}{cohort.variables}{cohort.clock}".encode())
+    digest = hashlib.sha256(f"{VERSION}{settings}{cohort.variables}{cohort.clock}".encode())
     labels = pd.util.hash_pandas_object(cohort.static.assign(**{" ": cohort.person}), index=False).to_numpy()
     for array in (cohort.offsets, cohort.time, cohort.variable, cohort.value, ends, labels, *(cohort.graph or ())):
         digest.update(np.ascontiguousarray(array).data)

@@ -18,9 +18,10 @@ from cdeite.training.soap import Soap
 
 EPOCHS, LEAST_UPDATES, MOST_EVENTS = 25, 400, 8_000_000
 AMPLE_UPDATES = 1500  # Past this many, a team's batch grows with its size.
-RATE, WEIGHT_DECAY = 0.03, 0.1
+RATE, WEIGHT_DECAY = 0.02, 0.1
 SPARSITY = 0.04  # The lasso penalty, times the root of the number of events.
 CHECKS, PATIENCE = 10, 3
+SPIKE, STRIKES, LEAST_PACE = 100.0, 3, 1 / 16
 
 Objective = Callable[[Positions, float], Tensor]  # From a batch and the share of training done, to a mean loss.
 Validation = Callable[[], Float[np.ndarray, " subjects"]]  # Each held-out subject's loss.
@@ -40,6 +41,29 @@ class EarlyStopping:
             return
         self.weights, self.misses = copy.deepcopy(module.state_dict()), 0
         self.losses = losses if gaps.sum() <= 0 else self.losses
+
+
+@dataclass
+class Brake:
+    """Notices when gradients explode. A state that has turned chaotic does not recover, since they then mean nothing."""
+
+    usual: float | None = None  # The log of the gradient's recent norm.
+    strikes: float = 0.0
+    pace: float = 1.0  # The share of the learning rate that is left.
+
+    def trips(self, norm: float) -> bool:
+        """One spike is an odd batch. Several close together halve the pace."""
+        if norm == 0:
+            return False
+        if math.isfinite(norm) and (self.usual is None or math.log(norm / SPIKE) < self.usual):
+            self.usual = math.log(norm) if self.usual is None else 0.95 * self.usual + 0.05 * math.log(norm)
+            self.strikes = max(self.strikes - 0.1, 0)
+            return False
+        self.strikes += 1
+        if self.strikes < STRIKES or self.pace <= LEAST_PACE:
+            return False
+        self.usual, self.strikes, self.pace = None, 0.0, self.pace / 2
+        return True
 
 
 def train(
@@ -66,10 +90,12 @@ def train(
     optimiser = Soap(groups)
     shuffle, lasso = int(random.integers(1 << 62)), SPARSITY / math.sqrt(data.mean_events * len(data.train))
     checkpoint, best, done = data.checkpoints and Checkpoint(data.checkpoints, module), EarlyStopping(), 0
+    brake, first_weights = Brake(), copy.deepcopy(module.state_dict())
     if checkpoint and (saved := checkpoint.read()):
         module.load_state_dict(saved["module"])
         optimiser.load_state_dict(saved["optimiser"])
         best, done, random.bit_generator.state = EarlyStopping(**saved["best"]), saved["done"], saved["random"]
+        brake = Brake(**saved["brake"])
 
     batches: list[Positions] = []
     while done < updates:
@@ -79,19 +105,22 @@ def train(
         done += 1
         progress = done / updates
         for group in optimiser.param_groups:
-            group["lr"] = rate * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
+            group["lr"] = rate * brake.pace * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
         optimiser.zero_grad()
         if len(mine := batches[turn][team.rank :: team.size]) and (loss := objective(mine, progress)).requires_grad:
             (loss * (len(mine) * team.size / len(batches[turn]))).backward()
         team.share_gradients(parameters)
-        _step(optimiser, weights, parameters, lasso)
+        if brake.trips(_step(optimiser, weights, parameters, lasso)):
+            module.load_state_dict(best.weights or first_weights)
+            optimiser.state.clear()
         if done * CHECKS // updates > (done - 1) * CHECKS // updates:
             with torch.no_grad():  # The team's mean, so that round-off cannot make one process stop alone.
                 best.consider(module, team.mean(torch.from_numpy(validate())))
             done = updates if best.misses >= PATIENCE and progress > 0.5 else done
         if checkpoint and not team.rank and (checkpoint.is_due or done == updates):
             state: dict[str, Any] = {"module": module.state_dict(), "optimiser": optimiser.state_dict()}
-            checkpoint.write(state | {"best": vars(best), "done": done, "random": random.bit_generator.state})
+            state |= {"best": vars(best), "brake": vars(brake)}
+            checkpoint.write(state | {"done": done, "random": random.bit_generator.state})
         yield progress
     if best.weights is None:
         raise ArithmeticError("Training never gave a finite held-out loss. Look for extreme values in the cohort.")
@@ -110,9 +139,11 @@ def _schedule(data: TrainingData, usual_epochs: float = EPOCHS) -> tuple[int, in
 @torch.no_grad()
 def _step(
     optimiser: torch.optim.Optimizer, weights: list[nn.Parameter], parameters: list[nn.Parameter], lasso: float
-) -> None:
+) -> float:
+    """Returns the gradient's norm before clipping."""
     for weight in weights:
         if weight.grad is not None:
             weight.grad.add_(weight.sign(), alpha=lasso)
-    if nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).isfinite():
+    if math.isfinite(norm := nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).item()):
         optimiser.step()
+    return norm
