@@ -98,6 +98,12 @@ class Decision:
         np.maximum.at(last, (history.owner, history.variable), np.arange(len(history.time)))
         return np.append(history.value, np.nan)[last]
 
+    @property
+    def running(self) -> Float[np.ndarray, "subjects variables"]:
+        """The rate or choice in force. An unset choice is NaN, and any other variable 0."""
+        kinds = np.array([variable.kind for variable in self.cohort.variables])
+        return np.where(kinds == "choice", self.latest, np.nan_to_num(self.latest) * (kinds == "rate"))
+
     def treatments(self, plans: Plans, until: float) -> Treatments:
         """What `plans` gives each subject up to `until`. Subjects that a mapping omits get `Plan()`."""
         cohort = self.cohort
@@ -143,9 +149,7 @@ class Decision:
 
     def first_change(self, course: Treatments) -> Float[np.ndarray, " subjects"]:
         """When the course first gives a bolus, or alters a rate or a choice. Infinite if it never does."""
-        kinds = np.array([variable.kind for variable in self.cohort.variables])
-        running = np.where(kinds == "choice", self.latest, np.nan_to_num(self.latest) * (kinds == "rate"))
-        owner = np.arange(len(self)).repeat(np.diff(course.offsets))
+        running, owner = self.running, np.arange(len(self)).repeat(np.diff(course.offsets))
         stopped = running > 0
         stopped[owner[course.time == 0], course.variable[course.time == 0]] = False
         first, differs = np.where(stopped.any(1), 0, np.inf), course.value != running[owner, course.variable]

@@ -84,13 +84,15 @@ class Answer:
         return result
 
     def width(self, level: float, calibration: Calibration) -> Table:
-        """A measurement interval's half-width in standard deviations. A plan that adapts may change at once."""
-        changes = []
-        for plan in self.plans.values():
-            (distinct, which), course = self.decision.assign(plan), split(self.decision, plan, self.after.max())[0]
-            adapts = np.array([one.adaptive for one in distinct])[which]
-            changes.append(np.where(adapts, 0, self.decision.first_change(course)))
-        return calibration.width(level, self.after / self.horizon, np.stack(changes, 1)[..., None] < self.after)
+        """A measurement interval's half-width in standard deviations."""
+        decision, until = self.decision, self.after.max()
+        first = [decision.first_change(split(decision, plan, until)[0]) for plan in self.plans.values()]
+        changed = np.stack(first, 1)[..., None] < self.after
+        if self.extras:  # What a rule changes shows only in the simulated doses.
+            columns = [self.scaling.positions[name] for name in self.dosed]
+            steady = np.nan_to_num(decision.running[:, None, None, columns]) * self.after[:, None]
+            changed |= ~np.isclose(self.extras["dose"], steady, atol=0).all(-1)
+        return calibration.width(level, self.after / self.horizon, changed)
 
     @property
     def dosed(self) -> list[str]:

@@ -45,7 +45,7 @@ class EarlyStopping:
 
 @dataclass
 class Brake:
-    """Notices when gradients explode. A state that has turned chaotic does not recover, since they then mean nothing."""
+    """Notices when gradients explode. They then mean nothing, so training would not recover by itself."""
 
     usual: float | None = None  # The log of the gradient's recent norm.
     strikes: float = 0.0

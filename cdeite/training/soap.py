@@ -11,6 +11,9 @@ from torch import Tensor
 
 MOMENTUM, MEMORY, BASIS_MEMORY = 0.9, 0.99, 0.95
 REFRESH = 10  # Updates between eigendecompositions.
+# As a share of a matrix's usual gradient. Without it, round-off would choose the basis where gradients are nil, and
+# be magnified into a full step there, so that the same records in other units would give another model.
+FLOOR = 0.002
 WIDEST = 256  # A matrix with a longer side gets plain Adam, since a decomposition costs the cube of it.
 
 
@@ -41,10 +44,13 @@ def _direction(gradient: Tensor, state: dict[str, Any]) -> Tensor:
             state["left"], state["right"] = _eigenvectors(state["rows"]), _eigenvectors(state["columns"])
         gradient, mean = (state["left"].mT @ part @ state["right"] for part in (gradient, mean))
     power = state["power"].lerp_(gradient.square(), 1 - MEMORY)
-    direction = mean / (power / (1 - MEMORY ** state["step"])).sqrt_().add_(1e-8).mul_(1 - MOMENTUM ** state["step"])
+    size = (power / (1 - MEMORY ** state["step"])).sqrt_()
+    floor = 1e-8 + (FLOOR * size.mean((-2, -1), keepdim=True) if rotates else 0)
+    direction = mean / size.add_(floor).mul_(1 - MOMENTUM ** state["step"])
     return state["left"] @ direction @ state["right"].mT if rotates else direction
 
 
 def _eigenvectors(covariance: Float[Tensor, "*blocks size size"]) -> Float[Tensor, "*blocks size size"]:
-    # In single precision the decomposition can fail to converge on a matrix of low rank.
-    return torch.linalg.eigh(covariance.double()).eigenvectors.to(covariance.dtype)
+    graded = torch.linspace(FLOOR, 0, covariance.shape[-1], dtype=torch.float64, device=covariance.device).diag()
+    scale = covariance.diagonal(0, -2, -1).mean(-1)[..., None, None]
+    return torch.linalg.eigh(covariance + scale * graded).eigenvectors.to(covariance.dtype)

@@ -25,7 +25,8 @@ def test_a_killed_fit_carries_on_to_the_same_model(estimator, tmp_path, monkeypa
     def counted(*arguments):
         if len(steps) == fatal:
             raise KeyboardInterrupt
-        steps.append(step(*arguments))
+        steps.append(norm := step(*arguments))
+        return norm
 
     monkeypatch.setattr(loop, "_step", counted)
     monkeypatch.setattr(checkpoints, "INTERVAL", 0)
