@@ -8,9 +8,14 @@ from scipy.optimize import minimize
 
 import cdeite
 from cdeite import Plan
+from cdeite.estimators import fitting
 from cdeite.models.forecast import surprise_loss
+from cdeite.models.linear_path import LinearPath, Parameters
+from cdeite.training import loop
 from cdeite.training.soap import Soap
 from irregular_data.decision import Decision
+from irregular_data.layout import Layout
+from irregular_data.scaling import Scaling
 
 RANDOM = np.random.default_rng(0)
 
@@ -57,7 +62,7 @@ def test_a_plain_reading_beside_one_in_logs_keeps_its_loss():
 def test_soap_solves_a_problem_whose_curvature_stalls_adam():
     generator = torch.Generator().manual_seed(0)
     turn = torch.linalg.qr(torch.randn(16, 16, generator=generator)).Q
-    stretch, target = turn * torch.logspace(-2.5, 0, 16), torch.randn(16, 16, generator=generator) / 2
+    stretch, target = turn * torch.logspace(-2, 0, 16), torch.randn(16, 16, generator=generator) / 2
 
     def distance(kind):
         weight = torch.zeros(16, 16, requires_grad=True)
@@ -96,3 +101,24 @@ def test_intervals_cover_under_a_treatment_given_once():
     question = {"at": test.at, "after": times[(times > 1e-6) & (times <= train.horizon)], "plans": test.plans}
     coverage = cdeite.metrics.coverage(model.predict(test.cohort, **question), test.predict(**question), keep="plan")
     assert (coverage > 0.75).all()
+
+
+def test_training_recovers_from_a_rate_that_explodes(monkeypatch):
+    simulation = cdeite.datasets.icu(60)
+    question = {"at": simulation.at, "after": [1, 4], "plans": simulation.plans}
+
+    def error():
+        model = cdeite.GCDE(horizon=4, linear=False, networks=2, epochs=20).fit(simulation.cohort)
+        return cdeite.metrics.rmse(model.predict(simulation.cohort, **question), simulation.predict(**question))
+
+    monkeypatch.setattr(fitting, "RATE", 0.3)
+    braked = error()
+    monkeypatch.setattr(loop, "STRIKES", np.inf)
+    assert braked < error() / 2
+
+
+def test_an_unusual_static_feature_cannot_multiply_a_response_without_bound():
+    cohort = cdeite.datasets.icu(5).cohort
+    path = LinearPath(Layout(Scaling.of(cohort)), [0])
+    points, static = torch.ones(1, path.points.shape[1]), torch.full((1, path.layout.static), 6.0)
+    assert Parameters(path.shapes, points, static).response.max() == pytest.approx(4)
