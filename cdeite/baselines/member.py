@@ -79,6 +79,9 @@ class Binned(Member):
         lead = torch.from_numpy(((end - last) / grid.width).clip(0))
         return lead, pending, bins.sights[lane, edges - 1], *self.encode(bins, lengths, control.static.to(device))
 
+    def latent(self, state: State) -> Float[Tensor, "subjects units"]:
+        return state[3]
+
     def forecast(self, state: State, future: Future) -> Forecast:
         lead, pending, sights, *memory = (part[future.owner] for part in state)
         plans, device = PlannedDoses(future, self.grid.width, lead.numpy()[:, None], pending), self.device

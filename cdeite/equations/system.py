@@ -67,6 +67,9 @@ class System(Member):
         finals, coefficients = zip(*reversed(followed), strict=True)
         return torch.cat([torch.stack(finals, 1).clamp(*bounds), record.exposures], 1), *coefficients
 
+    def latent(self, state: State) -> Float[Tensor, "subjects units"]:
+        return state[0]
+
     def forecast(self, state: State, future: Future) -> Forecast:
         start, *coefficients = (part[future.owner] for part in state)
         # The solver hands a lane's static features to the field, so its coefficients travel among them.

@@ -36,7 +36,6 @@ from irregular_data.layout import Layout
 from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
 from solvers.choice import Solver
-from solvers.threads import one_thread_each
 
 
 class Estimator(Model):
@@ -149,14 +148,6 @@ class Estimator(Model):
     ) -> xr.Dataset:
         """`survival` under `plan` minus that under `versus`."""
         return survival(self.fitted, cohort, at, after, {"plan": plan, "versus": versus}, level, contrast=True)
-
-    @lists_options
-    def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
-        """The first network's latent state at the decision time, over (subject, unit)."""
-        decision, network = self.fitted.decide(cohort, at), self.ensemble.networks[0]
-        with torch.no_grad(), one_thread_each():
-            (paths,) = network.advance(None, network.layout.record(decision.history, decision.at))
-        return xr.DataArray(paths.mean(1).cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
 
     def stream(self, cohort: Cohort, **options: Any) -> Stream:
         """Follow these patients, and new ones, as their events arrive. `options` say how to read those events."""

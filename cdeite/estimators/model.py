@@ -27,6 +27,7 @@ from irregular_data.layout import Layout
 from irregular_data.plan import Plan
 from irregular_data.scaling import Scaling
 from solvers.choice import Solver
+from solvers.threads import one_thread_each
 
 MAX_HORIZON = 10_000  # In usual gaps between outcomes, each of which a forecast steps through.
 
@@ -91,6 +92,15 @@ class Model(ABC):
         """`effect`, averaged over patients like these. The interval holds the model's doubt and the sample's."""
         require_level(level)
         return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).average_effect(level)
+
+    @lists_options
+    def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
+        """The first network's latent state at the decision time, over (subject, unit)."""
+        decision, committee = self.fitted.decide(cohort, at), self.fitted.ensemble
+        first = committee.replicates[0]
+        with torch.no_grad(), one_thread_each():
+            latent = first.latent(first.advance(None, committee.layout.record(decision.history, decision.at)))
+        return xr.DataArray(latent.cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. It holds no patient's rows or ids."""

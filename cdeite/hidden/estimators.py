@@ -7,7 +7,6 @@ from numbers import Integral
 from typing import Any, ClassVar, cast
 
 import pandas as pd
-import torch
 import xarray as xr
 
 from cdeite.estimators.fitting import fit_ensemble
@@ -20,7 +19,6 @@ from cdeite.models.ensemble import Ensemble
 from cdeite.training.data import TrainingData
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
-from solvers.threads import one_thread_each
 
 MOST_SUBSTITUTE = 64
 
@@ -70,13 +68,9 @@ class LipCDE(Standalone):
     @lists_options
     def confounders(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
         """The first network's substitute at the decision time, over (subject, unit). Its axes have no meaning."""
-        decision, network = self.fitted.decide(cohort, at), self._network
-        if network.branch is None:
+        if self._network.branch is None:
             raise DataError("This model was fitted with substitute=0, so it has none. Fit it with substitute=2.")
-        with torch.no_grad(), one_thread_each():
-            (paths,) = network.advance(None, network.layout.record(decision.history, decision.at))
-        values = paths[:, 0, network.hidden :].cpu().numpy()
-        return xr.DataArray(values, {"subject": decision.cohort.subjects}, ("subject", "unit"))
+        return self.states(cohort, at=at)[:, self._network.hidden :]
 
     @property
     def weights_(self) -> pd.DataFrame:

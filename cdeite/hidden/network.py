@@ -91,5 +91,8 @@ class LipschitzMember(Member):
         assert state is None, "The branch's filters are not part of the state, so it reads a record from its start."
         return self.network.advance(None, control)
 
+    def latent(self, state: State) -> Float[Tensor, "subjects units"]:
+        return self.network.latent(state)
+
     def forecast(self, state: State, future: Future) -> Forecast:
         return self.network.forecast(state, future)

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from cdeite.models.forecast import Forecast, Forecaster, Future, State
+from cdeite.models.network import Network
 from irregular_data.layout import Layout
 from solvers.control import Control
 
@@ -28,13 +30,16 @@ class Member(nn.Module, ABC):
     @abstractmethod
     def forecast(self, state: State, future: Future) -> Forecast: ...
 
+    @abstractmethod
+    def latent(self, state: State) -> Float[Tensor, "subjects units"]:
+        """The part of the state that sums up a history."""
+
 
 class Committee(nn.Module):
-    def __init__(self, replicates: Sequence[Any]) -> None:
-        """`replicates` are modules that are also forecasters."""
+    def __init__(self, replicates: Sequence[Member | Network]) -> None:
         super().__init__()
         self.registered, self.layout = nn.ModuleList(replicates), replicates[0].layout
-        self.replicates: list[Forecaster] = list(replicates)
+        self.replicates = list(replicates)
 
     @property
     def device(self) -> torch.device:
@@ -43,7 +48,7 @@ class Committee(nn.Module):
     @property
     def everyone(self) -> list[Forecaster]:
         """Those that follow a record, the replicates first."""
-        return self.replicates
+        return [*self.replicates]
 
     @torch.no_grad()
     def advance(self, states: Sequence[State] | None, control: Control) -> list[State]:

@@ -95,6 +95,9 @@ class Network(nn.Module):
         final = self.run(self.field, z, control, self.seed, jump=self.jump).final
         return (final.unflatten(0, (copies, -1)).transpose(0, 1),)
 
+    def latent(self, state: State) -> Float[Tensor, "subjects units"]:
+        return state[0].mean(1)
+
     def forecast(self, state: State, future: Future) -> Forecast:
         reader = self.decoder or self.jump
         field = self.decoder.field if self.decoder else self.field

@@ -128,7 +128,7 @@ def training_weights(model: Any) -> Block:
     try:
         table = model.weights_
     except (AttributeError, DataError):
-        return Block("This model uses no weights, or was loaded from a file, which does not keep them.", title=title)
+        return Block("This model uses no weights, or keeps none: baselines and saved models do not.", title=title)
     weights = table.drop(columns=["subject", "at", "after"], errors="ignore").select_dtypes("number")
     summary = weights.describe(percentiles=[0.5, 0.99]).T.reset_index(names="weight")
     notes = "".join(f" {name.replace('_', ' ').capitalize()}: {number(value)}." for name, value in table.attrs.items())

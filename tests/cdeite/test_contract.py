@@ -87,6 +87,13 @@ def test_a_plan_against_itself_is_exactly_zero(model, cohort):
     assert (effect[["mean", "lower", "upper"]].to_array() == 0).all()
 
 
+def test_a_state_has_a_row_for_each_subject_and_ignores_later_rows(model, cohort):
+    states = model.states(cohort, at=AT)
+    assert states.dims == ("subject", "unit")
+    xr.testing.assert_allclose(model.states(cohort.where(cohort.time <= AT), at=AT), states)
+    assert (states.std("subject") > 0).any()
+
+
 def test_later_rows_change_nothing(model, cohort):
     assert_same(ask(model, cohort.where(cohort.time <= AT)), ask(model, cohort))
 

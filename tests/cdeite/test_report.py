@@ -73,6 +73,12 @@ def test_ids_appear_only_on_request_and_one_subject_is_enough(page, model, held_
     assert all(part in words(one) for part in ("subject mrn-3", "my question", "Not assessed"))
 
 
+def test_a_baseline_gets_every_section(held_out, tmp_path):
+    model = cdeite.baselines.MSM(horizon=90, bin_width=30, epochs=1).fit(held_out)
+    page = cdeite.report(model, held_out.subset(["mrn-3"]), tmp_path / "baseline.html")
+    assert re.findall(r'<section id="(\w+)"', words(page)) == SECTIONS
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_shows_every_image_and_runs_no_text(page, tmp_path):
     viewer = tmp_path / "viewer.html"
