@@ -67,6 +67,8 @@ class Visits(nn.Module):
             visit, variable = seen.nonzero()
             block, place = np.divmod(np.arange(len(seen)), pairs)
             signs = np.sign(noise.normal(size=seen.shape))[block] * hadamard(pairs)[pair, place, None]
+            # Flips that all pairs share keep them orthogonal, and break up the runs that a real record never has.
+            signs *= np.sign(np.random.default_rng([seed, pairs]).normal(size=seen.shape))
             merged = _merge(future, times[1:][visit].round(DIGITS), variable, (signs @ mixing)[seen])
             parts += [merged, merged._replace(value=np.where(merged.kind == Kind.READING, -merged.value, merged.value))]
         counts = np.concatenate([np.diff(part.offsets) for part in parts])
