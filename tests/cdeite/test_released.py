@@ -17,7 +17,5 @@ FORECASTS = {
 def test_a_released_model_forecasts_as_it_did(name):
     model = cdeite.load(Path(__file__).parent / "released" / f"{name}.cdeite")
     cohort, plan = cdeite.datasets.icu(2, seed=1).cohort, cdeite.Plan().bolus("fluid", 500)
-    forecast = model.predict(
-        cohort, at=9, after=0.05, plans=plan
-    )  # Before any random draw counts.
+    forecast = model.predict(cohort, at=9, after=0.05, plans=plan)  # Before any random draw counts.
     np.testing.assert_allclose(forecast[["lower", "mean", "upper"]].to_array().squeeze(), FORECASTS[name], atol=0.001)
