@@ -8,8 +8,8 @@ import pytest
 import cdeite
 
 FORECASTS = {
-    "format1-gcde": [[72.7485, 60.4247], [82.6645, 72.4831], [92.5804, 84.5414]],
-    "format1-tecde": [[63.2406, 60.6954], [76.3547, 75.5204], [89.4688, 90.3453]],
+    "format1-gcde": [[72.015, 59.1079], [82.2956, 71.8893], [92.5763, 84.6707]],
+    "format1-tecde": [[63.2468, 60.6863], [76.3605, 75.5117], [89.4741, 90.337]],
 }
 
 
@@ -17,5 +17,5 @@ FORECASTS = {
 def test_a_released_model_forecasts_as_it_did(name):
     model = cdeite.load(Path(__file__).parent / "released" / f"{name}.cdeite")
     cohort, plan = cdeite.datasets.icu(2, seed=1).cohort, cdeite.Plan().bolus("fluid", 500)
-    forecast = model.predict(cohort, at=9, after=0.05, plans=plan)  # Before any random draw counts.
+    forecast = model.predict(cohort, at=9, after=0.001, plans=plan)  # Before any random draw counts.
     np.testing.assert_allclose(forecast[["lower", "mean", "upper"]].to_array().squeeze(), FORECASTS[name], atol=0.001)

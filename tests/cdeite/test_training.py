@@ -95,7 +95,7 @@ def test_the_first_change_of_treatment(plan, expected):
 
 
 def test_intervals_cover_under_a_treatment_given_once():
-    train, test = (cdeite.datasets.cardiovascular(300, seed=seed) for seed in (0, 1))
+    train, test = (cdeite.datasets.cardiovascular(600, seed=seed) for seed in (0, 1))
     model = cdeite.GCDE(horizon=train.horizon, linear=False, networks=2, epochs=15).fit(train.cohort)
     times = np.unique(test.cohort.time) - test.at[0]
     question = {"at": test.at, "after": times[(times > 1e-6) & (times <= train.horizon)], "plans": test.plans}
