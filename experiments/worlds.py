@@ -13,10 +13,10 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
+from tasks import ROOT
 
 import cdeite
 
-ROOT = Path(__file__).resolve().parents[2] / "shared"
 ESTIMATORS = ["Estimator", "TECDE", "SCIPNet", "TESARCDE", "CFODE", "GCDE"]
 
 if __name__ == "__main__":

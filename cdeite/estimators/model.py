@@ -118,12 +118,14 @@ class Model(ABC):
     def _member_seeds(self) -> list[int]:
         return np.random.SeedSequence(self.seed).generate_state(self.networks).tolist()
 
-    def _require_options(self, options: Mapping[str, Any], base: type) -> None:
-        """Refuse what neither this class nor `base` takes, and list what they do."""
+    def _option_names(self, base: type) -> list[str]:
+        """The keywords that this class or `base` takes."""
         names = (name for kind in (type(self), base) for name in inspect.signature(kind).parameters)
-        valid = [name for name in dict.fromkeys(names) if name not in ("heads", "options")]
+        return [name for name in dict.fromkeys(names) if name not in ("heads", "options")]
+
+    def _require_options(self, options: Mapping[str, Any], base: type) -> None:
         for name in options:
-            require_known("option", name, valid)
+            require_known("option", name, self._option_names(base))
 
     def _training_data(
         self, cohort: Cohort, solver: Solver, infused: bool, takes_graph: bool = False

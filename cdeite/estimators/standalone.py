@@ -1,6 +1,5 @@
 """The base of estimators that bring their own forecaster, in place of an encoder and heads."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Sequence
 from os import PathLike
@@ -72,5 +71,4 @@ class Standalone(Model):
     @property
     def options(self) -> dict[str, Any]:
         """The arguments that build this estimator again, on any device."""
-        names = (name for kind in (type(self), Standalone) for name in inspect.signature(kind).parameters)
-        return {name: getattr(self, name) for name in names if name not in ("device", "options")}
+        return {name: getattr(self, name) for name in self._option_names(Standalone) if name != "device"}
