@@ -20,13 +20,13 @@ from measure import seconds
 from torch import Tensor, nn
 
 import cdeite
-from cdeite.estimators.fitting import _train_network
-from cdeite.heads.instants import treatments
-from cdeite.heads.nuisance import Nuisance
-from cdeite.heads.point_process import Process
-from cdeite.training.batch import run_batch
-from cdeite.training.data import TrainingData, followed
+from cdeite.likelihoods.instants import treatments
+from cdeite.likelihoods.point_process import Process
+from cdeite.models.batch import run_batch
+from cdeite.models.data import TrainingData, followed
+from cdeite.models.treatment import Nuisance
 from cdeite.training.jobs import Job
+from cdeite.training.members import _train_network
 from irregular_data.layout import Layout
 from irregular_data.scaling import Scaling
 from solvers import engine

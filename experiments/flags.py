@@ -17,7 +17,7 @@ import pandas as pd
 
 import cdeite
 from cdeite import Cohort, Plan
-from cdeite.support import THRESHOLD, Support
+from cdeite.diagnostics.positivity import THRESHOLD, Positivity
 from irregular_data.decision import Decision
 from irregular_data.scaling import Scaling
 
@@ -58,7 +58,7 @@ def measure(study: Study, reasons: bool) -> dict[str, float]:
     name, cohort, horizon, plans, at = study
     train, test = cohort.split(0.75, seed=0)
     scaling, began = Scaling.of(train), time.perf_counter()
-    support = Support.fit(train, scaling, horizon)
+    support = Positivity.fit(train, scaling, horizon)
     result = {"fit, s": time.perf_counter() - began}
     if at is None:
         first = test.starts

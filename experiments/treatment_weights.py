@@ -13,7 +13,7 @@ from seeds import TEST, Figures, over_seeds
 
 import cdeite
 from cdeite.datasets import Simulation
-from cdeite.heads.point_process import BINS
+from cdeite.likelihoods.point_process import BINS
 
 
 def spans(table: pd.DataFrame) -> tuple[np.ndarray, ...]:

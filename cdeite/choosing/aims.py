@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtr
 
-from cdeite.estimators.calibration import Calibration, gaussian_width
+from cdeite.diagnostics.calibration import Calibration, gaussian_width
 from cdeite.estimators.results import Answer
-from cdeite.rollouts.followers import RESERVED
+from cdeite.strategies.auxiliary import RESERVED
 from irregular_data.errors import DataError, require_known
 
 RIVALS = 200  # Draws of what the truth may be, given the model's doubts.

@@ -10,18 +10,18 @@ import numpy as np
 import xarray as xr
 
 from cdeite.choosing.aims import RIVALS, Aim
-from cdeite.estimators.coupled import Coupled
 from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
-from cdeite.estimators.forecasting import chunks
 from cdeite.estimators.model import Model
 from cdeite.estimators.results import Answer, require_level, weakest
 from cdeite.heads.base import require_between
-from cdeite.rollouts.followers import RESERVED
-from irregular_data.bedside import delivered
+from cdeite.strategies.auxiliary import RESERVED
+from cdeite.strategies.fixed_plans import chunks
+from cdeite.strategies.graph import Coupled
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options, require_known
 from irregular_data.plan import Plan
+from irregular_data.policy import delivered
 from irregular_data.variables import dosed
 
 CHUNK_DRAWS = 8_000_000  # Of rival forecasts in memory at once.

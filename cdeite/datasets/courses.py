@@ -9,8 +9,8 @@ from cdeite.datasets.care import Care, chart_of
 from cdeite.datasets.kinetics import ORDERED, SITE
 from cdeite.datasets.physiology import KalmanOracle
 from cdeite.datasets.simulation import After
-from irregular_data.bedside import Bedside, Conduct, delivered, grouped, reached, split
 from irregular_data.decision import Decision, Plans, Treatments
+from irregular_data.policy import Bedside, Conduct, delivered, grouped, reached, split
 from irregular_data.variables import dosed
 
 SUBJECTS = 100  # Simulated at once.

@@ -12,11 +12,11 @@ import xarray as xr
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from irregular_data.bedside import is_adaptive
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans, Treatments, locate
 from irregular_data.errors import DataError, require_known
 from irregular_data.plan import Plan
+from irregular_data.policy import is_adaptive
 
 After = Float[np.ndarray, " after"]
 Answer = Float[np.ndarray, "2 subjects after outcomes"]  # The mean, then a draw.

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 
-from cdeite.estimators.calibration import gaussian_width
+from cdeite.diagnostics.calibration import gaussian_width
 from cdeite.estimators.results import Answer
 from irregular_data.errors import DataError
 

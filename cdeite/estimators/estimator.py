@@ -12,23 +12,23 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.positivity import Positivity
 from cdeite.encoders import CDE, Encoder
-from cdeite.estimators.calibration import Calibration
-from cdeite.estimators.coupled import Coupled, couple, in_blocks
 from cdeite.estimators.fitted import Fitted, named
-from cdeite.estimators.fitting import fit_ensemble, refine
 from cdeite.estimators.model import Horizon, Model
 from cdeite.estimators.survival import survival
-from cdeite.estimators.transform import on_best_scales
 from cdeite.heads import GComputation, GraphCoupling, Head
 from cdeite.models.ensemble import Ensemble
-from cdeite.models.linear_fit import linear_path_for
-from cdeite.models.linear_path import LinearPath
-from cdeite.models.network import Decoder, Network
-from cdeite.rollouts.followers import choose_events, fit_followers
+from cdeite.models.filter import Decoder, Network
+from cdeite.models.state_space import LinearStateSpace
+from cdeite.strategies.auxiliary import choose_events, fit_followers
+from cdeite.strategies.graph import Coupled, couple, in_blocks
 from cdeite.streaming import Stream
-from cdeite.support import Support
 from cdeite.training.jobs import run_jobs
+from cdeite.training.members import fit_ensemble, refine
+from cdeite.training.natural_gradient import linear_path_for
+from cdeite.training.scales import on_best_scales
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options
@@ -115,17 +115,17 @@ class Estimator(Model):
         if self._simulates:
             fit_followers(ensemble, data, events, self.usual_care)
         self.heads, self.horizon = heads, horizon
-        self.adopt(ensemble, calibration, Support.fit(cohort, layout.scaling, horizon), horizon, unstated)
+        self.adopt(ensemble, calibration, Positivity.fit(cohort, layout.scaling, horizon), horizon, unstated)
         return self
 
     def adopt(
-        self, ensemble: Ensemble, calibration: Calibration, support: Support, horizon: float, unstated: Sequence[str]
+        self, ensemble: Ensemble, calibration: Calibration, support: Positivity, horizon: float, unstated: Sequence[str]
     ) -> None:
         """Become fitted, with what a fit or a file gives."""
         parts = (ensemble, calibration, support, horizon)
         self._fitted = Coupled(*parts, self._coupling) if self._coupling else Fitted(*parts, unstated=tuple(unstated))
 
-    def assemble(self, layout: Layout, linear: LinearPath | None) -> Ensemble:
+    def assemble(self, layout: Layout, linear: LinearStateSpace | None) -> Ensemble:
         """Untrained networks of this estimator's shape."""
         diffusion, networks = any(head.diffusion for head in self.heads), []
         for seed in self._member_seeds:

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from cdeite.estimators.calibration import Calibration
-from cdeite.estimators.forecasting import Encode, chunks, forecast
+from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.positivity import Positivity, Summary, questions
 from cdeite.estimators.results import Answer, Queries
-from cdeite.models.committee import Committee
+from cdeite.models.base import Committee
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import State
-from cdeite.rollouts.answers import Simulator
-from cdeite.rollouts.risks import risks_of
-from cdeite.support import Summary, Support, questions
-from irregular_data.bedside import is_adaptive
+from cdeite.models.readout import risks_of
+from cdeite.strategies.fixed_plans import Encode, chunks, forecast
+from cdeite.strategies.gformula import Simulator
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans, locate
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
+from irregular_data.policy import is_adaptive
 from irregular_data.scaling import Scaling
 
 CHUNK_EVENTS = 1_000_000  # Cutting histories takes several times their memory, so it is done this many at a time.
@@ -35,7 +35,7 @@ POOLED = 64  # Where subjects have their own times, about this many are forecast
 class Fitted:
     ensemble: Committee
     calibration: Calibration
-    support: Support
+    support: Positivity
     horizon: float  # In the training cohort's time unit.
     # Reasons for ending follow-up that were taken for censoring by default.
     unstated: tuple[str, ...] = field(default=(), kw_only=True)

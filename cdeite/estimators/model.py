@@ -17,9 +17,9 @@ import xarray as xr
 from cdeite.estimators.averages import average_effect
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.results import require_level
+from cdeite.models.data import TrainingData, followed
 from cdeite.training.checkpoints import checkpoint_stem, fingerprint
-from cdeite.training.data import TrainingData, followed
-from cdeite.training.team import Team
+from cdeite.training.process_group import ProcessGroup
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
@@ -161,7 +161,7 @@ class Model(ABC):
 
     def _shared(self, data: TrainingData, settings: str, checkpoint: str | PathLike[str] | None) -> TrainingData:
         """Tie the fit to torchrun's other processes, and to what an earlier run of it left in the folder."""
-        team, stem = Team.join(self.device), None
+        team, stem = ProcessGroup.join(self.device), None
         if team.size > 1 or checkpoint is not None:
             identity = fingerprint(data.cohort, data.ends, settings)
             stem = None if checkpoint is None else checkpoint_stem(checkpoint, identity)

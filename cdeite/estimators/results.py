@@ -14,15 +14,15 @@ import xarray as xr
 from jaxtyping import Bool, Float
 from scipy.special import expit, logit
 
-from cdeite.estimators.calibration import Calibration, gaussian_width
-from cdeite.estimators.forecasting import join
+from cdeite.diagnostics.calibration import Calibration, gaussian_width
+from cdeite.diagnostics.positivity import THRESHOLD
 from cdeite.models.forecast import Forecast
-from cdeite.rollouts.answers import joined
-from cdeite.support import THRESHOLD
-from irregular_data.bedside import is_adaptive, split
+from cdeite.strategies.fixed_plans import join
+from cdeite.strategies.gformula import joined
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
+from irregular_data.policy import is_adaptive, split
 from irregular_data.scaling import Scaling
 from irregular_data.variables import dosed
 

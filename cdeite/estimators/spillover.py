@@ -6,10 +6,10 @@ from typing import Any
 import xarray as xr
 
 from cdeite.estimators.averages import average_effect
-from cdeite.estimators.coupled import Coupled
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.results import require_level
 from cdeite.models.forecast import Forecast
+from cdeite.strategies.graph import Coupled
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from cdeite.estimators.calibration import Calibration
+from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.positivity import Positivity
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.model import Horizon, Model
-from cdeite.estimators.transform import on_best_scales
-from cdeite.models.committee import Committee, Member
-from cdeite.support import Support
-from cdeite.training.data import TrainingData
+from cdeite.models.base import Committee, Member
+from cdeite.models.data import TrainingData
+from cdeite.training.scales import on_best_scales
 from irregular_data.cohort import Cohort
 from irregular_data.errors import lists_options
 from solvers.choice import Solver
@@ -62,11 +62,11 @@ class Standalone(Model):
         with self._seeded():
             data = self.rescale(data)
             committee = Committee(self.learn(data, self._member_seeds)).eval()
-        support = Support.fit(data.cohort, data.layout.scaling, horizon)
+        support = Positivity.fit(data.cohort, data.layout.scaling, horizon)
         self.adopt(committee, Calibration.fit(committee, data), support, horizon)
         return self
 
-    def adopt(self, committee: Committee, calibration: Calibration, support: Support, horizon: float) -> None:
+    def adopt(self, committee: Committee, calibration: Calibration, support: Positivity, horizon: float) -> None:
         """Become fitted, with what a fit or a file gives."""
         self.horizon, self._fitted = horizon, Fitted(committee, calibration, support, horizon)
 

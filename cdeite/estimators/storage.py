@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from cdeite import encoders, heads
+from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.positivity import Positivity
 from cdeite.estimators import presets
-from cdeite.estimators.calibration import Calibration
 from cdeite.estimators.catalogue import catalogue
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.model import Model
 from cdeite.estimators.standalone import Standalone
-from cdeite.models.committee import Committee, Member
-from cdeite.models.linear_path import LinearPath
-from cdeite.rollouts.followers import rebuild_followers
-from cdeite.support import Support
-from cdeite.training.data import TrainingData
+from cdeite.models.base import Committee, Member
+from cdeite.models.data import TrainingData
+from cdeite.models.state_space import LinearStateSpace
+from cdeite.strategies.auxiliary import rebuild_followers
 from irregular_data.archive import read_archive, write_archive
 from irregular_data.errors import DataError, lists_options
 from irregular_data.layout import Layout
@@ -32,7 +32,7 @@ from solvers.seeding import Seeded
 FORMAT = 3
 OPTIONS = ("horizon", "seed", "networks", "epochs", "events", "usual_care")
 
-Rest = tuple[Calibration, Support, float]  # What a fitted model holds beside its forecasters, with the horizon.
+Rest = tuple[Calibration, Positivity, float]  # What a fitted model holds beside its forecasters, with the horizon.
 
 
 @dataclass
@@ -71,7 +71,9 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Model
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     scaling, horizon = Scaling.from_dict(description["scaling"]), description["options"]["horizon"]
-    support = Support.from_arrays({name: part.numpy() for name, part in section("support.").items()}, scaling, horizon)
+    support = Positivity.from_arrays(
+        {name: part.numpy() for name, part in section("support.").items()}, scaling, horizon
+    )
     rest = (Calibration(tensors["calibration"].numpy()), support, horizon)
     with Seeded(0):
         model = (_from_members if "members" in description else _from_parts)(description, scaling, device, rest)
@@ -102,7 +104,7 @@ def _from_parts(description: dict[str, Any], scaling: Scaling, device: str | tor
     own_heads = [_rebuild(head, heads) for head in description["heads"]]
     Estimator.__init__(model, encoder, own_heads, device=device, solver=solver, **description["options"])
     layout = Layout(scaling, encoder.infused)
-    ensemble = model.assemble(layout, description["linear"] and LinearPath(layout, description["linear"]))
+    ensemble = model.assemble(layout, description["linear"] and LinearStateSpace(layout, description["linear"]))
     rebuild_followers(ensemble, description.get("followers", {}))
     model.adopt(ensemble, *rest, description.get("unstated", ()))
     return model

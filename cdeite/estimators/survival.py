@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cdeite.estimators.calibration import gaussian_width
+from cdeite.diagnostics.calibration import gaussian_width
+from cdeite.diagnostics.positivity import grid
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.results import DIMENSIONS, around_chance, require_level, weakest
-from cdeite.support import grid
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError

@@ -6,7 +6,7 @@ from cdeite.heads.epistemic import Epistemic
 from cdeite.heads.gcomputation import GComputation
 from cdeite.heads.graph import GraphCoupling, InterferenceBalancing
 from cdeite.heads.weights import IntensityWeights, TreatmentWeights
-from cdeite.training.batch import Batch, Windows
+from cdeite.models.batch import Batch, Windows
 
 __all__ = [
     "Balancing",

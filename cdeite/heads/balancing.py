@@ -7,11 +7,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head, require_between
-from cdeite.heads.instants import Instants, treatments
-from cdeite.heads.point_process import PointProcess, Process
-from cdeite.models.network import Network
-from cdeite.training.batch import Batch
-from cdeite.training.data import TrainingData
+from cdeite.likelihoods.instants import Instants, treatments
+from cdeite.likelihoods.point_process import PointProcess, Process
+from cdeite.models.batch import Batch
+from cdeite.models.data import TrainingData
+from cdeite.models.filter import Network
 
 
 def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.models.network import Network
-from cdeite.training.batch import Batch
-from cdeite.training.data import TrainingData
+from cdeite.models.batch import Batch
+from cdeite.models.data import TrainingData
+from cdeite.models.filter import Network
 from irregular_data.errors import DataError, require_known
 
 

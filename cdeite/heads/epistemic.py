@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head, require_between
-from cdeite.training.batch import Batch
+from cdeite.models.batch import Batch
 from irregular_data.errors import DataError, lists_options
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from cdeite.heads.balancing import Balancing, ramp, reverse_gradient
 from cdeite.heads.base import Head, require_between
-from cdeite.heads.instants import Instants, treatments
-from cdeite.models.network import Network
-from cdeite.training.batch import Batch
-from cdeite.training.data import TrainingData
+from cdeite.likelihoods.instants import Instants, treatments
+from cdeite.models.batch import Batch
+from cdeite.models.data import TrainingData
+from cdeite.models.filter import Network
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph

@@ -8,12 +8,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head, require_between
-from cdeite.heads.instants import Instants, measurements, treatments
-from cdeite.heads.nuisance import Nuisance, Timeline, fit_timelines
-from cdeite.heads.point_process import Likelihood, PointProcess, Process
-from cdeite.models.network import Network
-from cdeite.training.batch import Batch
-from cdeite.training.data import TrainingData
+from cdeite.likelihoods.instants import Instants, measurements, treatments
+from cdeite.likelihoods.point_process import Likelihood, PointProcess, Process
+from cdeite.models.batch import Batch
+from cdeite.models.data import TrainingData
+from cdeite.models.filter import Network
+from cdeite.models.treatment import Nuisance, Timeline, fit_timelines
 
 
 @dataclass

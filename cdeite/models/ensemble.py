@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cdeite.models.committee import Committee
+from cdeite.models.base import Committee
+from cdeite.models.filter import Network
 from cdeite.models.forecast import Forecast, Forecaster, Future, State
-from cdeite.models.linear_path import LinearPath
-from cdeite.models.network import Network
+from cdeite.models.state_space import LinearStateSpace
 
 
 class Ensemble(Committee):
     linear_share: Tensor  # For each outcome.
 
-    def __init__(self, networks: Sequence[Network], linear: LinearPath | None) -> None:
+    def __init__(self, networks: Sequence[Network], linear: LinearStateSpace | None) -> None:
         super().__init__(networks)
         self.networks, self.linear = list(networks), linear
         self.followers = nn.ModuleDict()  # They follow a record beside the others, for the rollouts to read.

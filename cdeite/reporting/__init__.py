@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from cdeite.estimators.fitted import require_cohort
+from cdeite.models.data import followed
 from cdeite.plotting.style import labelled
 from cdeite.reporting import accuracy, effects, overlap
 from cdeite.reporting.audit import audit
 from cdeite.reporting.backtest import Backtest
 from cdeite.reporting.page import Block, render
-from cdeite.training.data import followed
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
 from irregular_data.files import atomic

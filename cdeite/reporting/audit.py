@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from cdeite.diagnostics.positivity.limits import highest
 from cdeite.plotting.style import labelled
 from cdeite.reporting.page import Block, number
-from cdeite.support.limits import highest
 from irregular_data.cohort import Cohort
 from irregular_data.privacy import HANDFUL, pool_rare
 from irregular_data.scaling import Scaling

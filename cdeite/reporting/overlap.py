@@ -15,17 +15,17 @@ from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
+from cdeite.diagnostics.positivity import Summary, propensity
+from cdeite.diagnostics.positivity.exposure import DOSE, Drugs
 from cdeite.plotting.style import FAINT, colour
 from cdeite.reporting.backtest import Backtest
 from cdeite.reporting.page import Block, legend, number, panels
-from cdeite.support import Summary, habits
-from cdeite.support.exposure import DOSE, Drugs
 from irregular_data.errors import DataError
 from irregular_data.privacy import HANDFUL, pool_rare
 from irregular_data.scaling import Scaling
 
 FLOOR = 0.01  # The least chance that a weight may rest on.
-WINDOW = 1  # Of `habits`: up to half the horizon.
+WINDOW = 1  # Of `propensity`: up to half the horizon.
 MOST_DRUGS = 6
 GROUPS = (("did not get it", FAINT), ("got it", colour(0)))
 
@@ -79,10 +79,10 @@ def _starts(backtest: Backtest, ends: Float[np.ndarray, " subjects"]) -> Iterato
     owner = np.concatenate([subjects.get_indexer(decision.cohort.subjects) for decision in backtest.decisions])
     time = np.concatenate([decision.at for decision in backtest.decisions])
     summary = Summary.at(cohort, drugs, horizon, owner, time)
-    histories = habits.features(summary, habits.watched(cohort))
+    histories = propensity.features(summary, propensity.watched(cohort))
     states = np.concatenate([backtest.model.states(backtest.cohort, at=at).values for at in backtest.times])
-    given = habits.recorded_conduct(cohort, drugs, horizon, owner, time)[:, :, 0, WINDOW]
-    usable = (ends[owner] - time >= habits.EDGES[WINDOW + 1] * horizon) & np.isfinite(states).all(1)
+    given = propensity.recorded_conduct(cohort, drugs, horizon, owner, time)[:, :, 0, WINDOW]
+    usable = (ends[owner] - time >= propensity.EDGES[WINDOW + 1] * horizon) & np.isfinite(states).all(1)
     persons = cohort.persons[owner]
     for drug, name in enumerate(drugs.names):
         rows = usable & ~(drugs.holds[drug] & (summary.exposure[:, drug, DOSE] > 0))

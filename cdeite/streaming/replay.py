@@ -10,12 +10,12 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 
+from cdeite.diagnostics.positivity import Summary
+from cdeite.diagnostics.positivity.exposure import MEMORIES, TOTALS, Exposure
 from cdeite.estimators.fitted import Fitted
 from cdeite.models.forecast import State
 from cdeite.streaming.record import Checkpoint, Record
 from cdeite.streaming.ward import Ward
-from cdeite.support import Summary
-from cdeite.support.exposure import MEMORIES, TOTALS, Exposure
 from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.decision import Decision
 

@@ -8,7 +8,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from cdeite.training.team import under_torchrun
+from cdeite.training.process_group import under_torchrun
 from solvers.threads import one_thread_each, workers
 
 MOST_AT_ONCE = 3  # Much of an update holds the GIL, so more threads only queue for it.

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from cdeite.models.data import Positions, TrainingData
 from cdeite.training.checkpoints import Checkpoint
-from cdeite.training.data import Positions, TrainingData
 from cdeite.training.jobs import Job
 from cdeite.training.soap import Soap
 

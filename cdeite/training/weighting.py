@@ -7,8 +7,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head
-from cdeite.training.batch import Batch
-from cdeite.training.data import TrainingData
+from cdeite.models.batch import Batch
+from cdeite.models.data import TrainingData
 
 BANDS = 5  # Weights are scaled to a mean of 1 within each of this many bands of the horizon.
 

@@ -11,12 +11,12 @@ from scipy.special import expit
 
 import cdeite
 from cdeite import Plan, baselines
-from cdeite.baselines.batches import Grid, ends
-from cdeite.baselines.bins import CARRIED, SEEN, joined, parts, summarise
-from cdeite.baselines.layers import Readout
-from cdeite.baselines.msm import Marginal
-from cdeite.baselines.transformer import CONTEXT, Streams
-from cdeite.baselines.widths import grid_of
+from cdeite.models.binned.batches import Grid, ends
+from cdeite.models.binned.bins import CARRIED, SEEN, joined, parts, summarise
+from cdeite.models.binned.layers import Readout
+from cdeite.models.binned.msm import Marginal
+from cdeite.models.binned.transformer import CONTEXT, Streams
+from cdeite.models.binned.widths import grid_of
 from solvers.choice import Solver
 
 CPU, DAYS = torch.device("cpu"), 10

@@ -8,8 +8,8 @@ import pytest
 
 import cdeite
 from cdeite import Plan
-from cdeite.rollouts.event_times import event_intervals
-from cdeite.rollouts.incidence import across
+from cdeite.likelihoods.event_times import event_intervals
+from cdeite.strategies.incidence import across
 from irregular_data.endings import endings
 
 QUICK = {"epochs": 1, "networks": 2, "linear": False}

@@ -12,11 +12,11 @@ from safetensors import safe_open
 import cdeite
 from cdeite import Solver, heads
 from cdeite.heads.balancing import standardise
-from cdeite.heads.instants import Instants, measurements, treatments
-from cdeite.heads.nuisance import Nuisance, Timeline
-from cdeite.heads.point_process import Grid, Process
-from cdeite.training.batch import run_batch
-from cdeite.training.data import TrainingData, followed
+from cdeite.likelihoods.instants import Instants, measurements, treatments
+from cdeite.likelihoods.point_process import Grid, Process
+from cdeite.models.batch import run_batch
+from cdeite.models.data import TrainingData, followed
+from cdeite.models.treatment import Nuisance, Timeline
 from irregular_data.layout import Layout
 from irregular_data.scaling import Scaling
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import cdeite
-from cdeite.hidden.lipschitz import cap_norm
-from cdeite.hidden.network import LipschitzNetwork
-from cdeite.hidden.substitute import TAPS, Branch
-from cdeite.training.batch import run_batch
+from cdeite.models.batch import run_batch
+from cdeite.models.lipcde.lipschitz import cap_norm
+from cdeite.models.lipcde.network import LipschitzNetwork
+from cdeite.models.lipcde.substitute import TAPS, Branch
 from solvers.choice import Solver
 
 LIPSCHITZ = 0.5  # Below the starting weights' own, so that it binds.

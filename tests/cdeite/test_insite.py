@@ -9,7 +9,7 @@ import torch
 
 import cdeite
 from cdeite import Plan
-from cdeite.equations.rollout import Rollout
+from cdeite.models.insite.trajectory import Rollout
 
 simulate = cache(cdeite.datasets.one_compartment)
 

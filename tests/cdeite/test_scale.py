@@ -66,7 +66,7 @@ def test_a_mapped_cohort_gives_the_same_model(tmp_path):
 SCRIPT = """
 import os
 import cdeite
-from cdeite.training.data import TrainingData
+from cdeite.models.data import TrainingData
 
 rank, select, sizes = os.environ["RANK"], TrainingData.select, []
 TrainingData.select = lambda data, subjects: sizes.append(len(subjects)) or select(data, subjects)

@@ -5,7 +5,7 @@ from safetensors.numpy import load, save
 
 import cdeite
 from cdeite import Plan
-from cdeite.support import THRESHOLD, Support
+from cdeite.diagnostics.positivity import THRESHOLD, Positivity
 from irregular_data.decision import Decision
 from irregular_data.scaling import Scaling
 
@@ -14,7 +14,7 @@ BUSY = Plan().rate("norepinephrine", 0.3, start=1.5).bolus("fluid", 700, every=1
 
 
 def fitted(cohort, horizon):
-    return Support.fit(cohort, Scaling.of(cohort), horizon)
+    return Positivity.fit(cohort, Scaling.of(cohort), horizon)
 
 
 def scores(support, cohort, plans, at, after):
@@ -209,7 +209,7 @@ def test_scores_are_the_same_in_any_unit_and_origin(support, held_out):
 
 
 def test_saved_arrays_give_the_same_scores_and_do_not_grow_with_the_cohort(support, held_out):
-    restored = Support.from_arrays(load(save(support.arrays())), support.drugs.scaling, 6)
+    restored = Positivity.from_arrays(load(save(support.arrays())), support.drugs.scaling, 6)
     query = (held_out.cohort, [BUSY], 10, [1, 6])
     assert_same(scores(support, *query), scores(restored, *query))
     smaller = fitted(held_out.cohort, 6).arrays()

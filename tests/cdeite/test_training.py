@@ -10,7 +10,7 @@ import cdeite
 from cdeite import Plan
 from cdeite.estimators import fitting
 from cdeite.models.forecast import surprise_loss
-from cdeite.models.linear_path import LinearPath, Parameters
+from cdeite.models.state_space import LinearStateSpace, Parameters
 from cdeite.training import loop
 from cdeite.training.soap import Soap
 from irregular_data.decision import Decision
@@ -119,6 +119,6 @@ def test_training_recovers_from_a_rate_that_explodes(monkeypatch):
 
 def test_an_unusual_static_feature_cannot_multiply_a_response_without_bound():
     cohort = cdeite.datasets.icu(5).cohort
-    path = LinearPath(Layout(Scaling.of(cohort)), [0])
+    path = LinearStateSpace(Layout(Scaling.of(cohort)), [0])
     points, static = torch.ones(1, path.points.shape[1]), torch.full((1, path.layout.static), 6.0)
     assert Parameters(path.shapes, points, static).response.max() == pytest.approx(4)

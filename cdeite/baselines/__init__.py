@@ -1,5 +1,0 @@
-"""Discrete-time estimators, which bin a cohort themselves."""
-
-from cdeite.baselines.estimators import CRN, GRU, MSM, RMSN, CausalTransformer, GNet, IteratedGComputation
-
-__all__ = ["CRN", "GRU", "MSM", "RMSN", "CausalTransformer", "GNet", "IteratedGComputation"]

@@ -1,0 +1,125 @@
+"""Positivity flags that need no model: how far a history and a plan lie from the training cohort, and in what way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from cdeite.diagnostics.positivity import doses, grid, histories, propensity, protocols
+from cdeite.diagnostics.positivity.exposure import DOSE, USED, Drugs
+from cdeite.diagnostics.positivity.limits import TINY, Arrays, Strains
+from cdeite.diagnostics.positivity.summary import Summary
+from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.decision import Decision, Treatments
+from irregular_data.scaling import Scaling
+
+__all__ = ["THRESHOLD", "Positivity", "Summary"]
+
+THRESHOLD = 0.5  # The score of something exactly at its limit.
+NO_BASELINE = "almost nobody in training had an outcome measured as the record began, before any treatment"
+SAMPLE_SUBJECTS, SAMPLE_EVENTS, LEAST_SUBJECTS = 5000, 1_000_000, 200
+
+Scores = dict[str, Float[np.ndarray, "#subjects #plans #after"]]
+
+
+@dataclass(frozen=True, eq=False)
+class Positivity:
+    """The limits of what a training cohort shows. It holds aggregates only."""
+
+    limits: Arrays
+    drugs: Drugs
+    horizon: float  # In the scaling's time unit.
+
+    @classmethod
+    def fit(cls, cohort: Cohort, scaling: Scaling, horizon: float) -> Positivity:
+        """Learn from a cohort aligned to `scaling`, or from a fixed sample of a large one."""
+        usable = np.flatnonzero(cohort.counts)
+        size = np.clip(SAMPLE_EVENTS // cohort.counts[usable].mean(), LEAST_SUBJECTS, SAMPLE_SUBJECTS)
+        cohort = cohort.take(np.sort(np.random.default_rng(0).permutation(usable)[: int(size)]))
+        ends = cohort.ends
+        support = cls({}, Drugs(scaling), horizon)
+        began, span = np.fmin(cohort.starts, ends), support._horizon_in(cohort.time_unit)
+        for rules in (doses, protocols, histories, propensity, grid):
+            support.limits.update(rules.learn(cohort, support.drugs, span, began, ends))
+        return support
+
+    def arrays(self) -> Arrays:
+        return {name: np.ascontiguousarray(array) for name, array in self.limits.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, scaling: Scaling, horizon: float) -> Positivity:
+        return cls(dict(arrays), Drugs(scaling), horizon)
+
+    def assess(self, decision: Decision, courses: Sequence[Treatments], after: Float[np.ndarray, " after"]) -> Scores:
+        """A score from 0 to 1 for each reason to doubt a forecast. Below `THRESHOLD` it is a flag.
+
+        The decision's cohort is aligned, and `courses` and `after` are in its time unit.
+        """
+        return self.judge(self.summarise(decision), courses, after, decision.cohort.time_unit)
+
+    def summarise(self, decision: Decision) -> Summary:
+        return Summary.of(decision, self.drugs, self._horizon_in(decision.cohort.time_unit))
+
+    def judge(
+        self, summary: Summary, courses: Sequence[Treatments], after: Float[np.ndarray, " after"], time_unit: str
+    ) -> Scores:
+        """`assess`, for histories already summarised."""
+        times, back = np.unique(np.asarray(after, float), return_inverse=True)
+        strains = self._of_plans(summary, courses, times, self._horizon_in(time_unit))
+        known = np.stack([course.known_until for course in courses], 1)[..., None]
+        strains["the record ends before this time"] = (times > known + 1e-6 * self._horizon_in(time_unit)) / TINY
+        age = summary.elapsed[:, None, None] + np.zeros(known.shape) + times / self._horizon_in(time_unit)
+        strains[grid.REASON] = grid.strain(self.limits, age)
+        strains[NO_BASELINE] = (age == 0) * ~self.limits["has_baseline"] / TINY
+        past = histories.strains(self.limits, self.drugs, summary)
+        return {
+            **dict(zip(strains, _score(np.stack(list(strains.values())))[..., back], strict=True)),
+            **dict(zip(past, _score(np.stack(list(past.values())))[..., None, None], strict=True)),
+        }
+
+    def _horizon_in(self, time_unit: str) -> float:
+        return self.drugs.scaling.convert(self.horizon, time_unit)
+
+    def _of_plans(
+        self, summary: Summary, courses: Sequence[Treatments], after: Float[np.ndarray, " after"], horizon: float
+    ) -> Strains:
+        """The worst strain up to each of the rising times `after`. A lane is one subject under one plan."""
+        drugs, shape = self.drugs, (len(courses), len(summary.elapsed), len(after))
+        counts = np.concatenate([np.diff(course.offsets) for course in courses])
+        rows = Treatments(offsets_of(counts), *map(np.concatenate, list(zip(*courses, strict=True))[1:]))
+        lanes = np.arange(len(counts))
+        start, elapsed = np.tile(summary.exposure, (len(courses), 1, 1)), np.tile(summary.elapsed, len(courses))
+        start[..., DOSE] = 0  # A course states what goes on running.
+
+        def expose(times: np.ndarray) -> np.ndarray:
+            return drugs.expose(rows, horizon, lanes.repeat(len(times)), np.tile(times, len(lanes)), start=start)
+
+        owner, asked = lanes.repeat(counts), expose(after)
+        exposure = np.concatenate([asked, drugs.expose(rows, horizon, owner, rows.time, inclusive=True, start=start)])
+        age = np.append(elapsed[:, None] + after / horizon, elapsed[owner] + rows.time / horizon)
+        # A dose ends a wait, so its instant is judged by what had been given before it.
+        waited, is_first = doses.untreated(exposure), np.diff(owner, prepend=-1) != 0
+        waited[len(asked) :] = np.roll(waited[len(asked) :], 1, 0)
+        waited[len(asked) :][is_first] = np.tile(doses.untreated(summary.exposure), (len(courses), 1))[owner[is_first]]
+        instants = doses.strains(self.limits, drugs, exposure, waited, age)
+        instants |= protocols.strains(self.limits, drugs, exposure, age)
+        table = np.reshape(list(instants.values()), (len(instants), len(age))).T
+        steps = np.zeros((len(lanes), len(after) + 1, len(instants)))
+        np.maximum.at(steps, (owner, after.searchsorted(rows.time, "right")), table[len(asked) :])
+        worst = np.maximum.accumulate(steps[:, :-1], 1).reshape(*shape, len(instants))
+        worst = np.maximum(worst, table[: len(asked)].reshape(worst.shape))
+
+        # Use never falls, so its value at an edge that a query cuts short is the smaller of the two.
+        width = len(drugs.names)
+        at_edges = expose(propensity.EDGES * horizon)[..., USED].reshape(*shape[:2], 1, len(propensity.EDGES), width)
+        used = np.minimum(at_edges.swapaxes(-1, -2), asked[..., USED].reshape(*shape, width, 1))
+        planned = propensity.conduct(used, after[:, None, None] / horizon, drugs).swapaxes(0, 1)
+        strains = dict(zip(instants, worst.transpose(3, 1, 0, 2), strict=True))
+        return strains | propensity.strains(self.limits, drugs, summary, planned)
+
+
+def _score(strain: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.square(np.square(strain.clip(max=1e6))))

@@ -1,0 +1,30 @@
+"""Where outcomes were only ever measured on a regular grid, nothing tells a model what happens in between."""
+
+import numpy as np
+from jaxtyping import Float
+
+from cdeite.diagnostics.positivity.exposure import Drugs
+from cdeite.diagnostics.positivity.limits import Arrays
+from irregular_data.cohort import Cohort
+from irregular_data.privacy import HANDFUL
+
+REASON = "in training, outcomes were measured only on a regular grid, and this time is off it"
+TOLERANCE = 0.05  # Of the grid's spacing.
+
+
+def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
+    """The spacing in horizons, counted from each record's start, or 0 if there is no grid."""
+    gap, rows = drugs.scaling.per_model_time(cohort.time_unit), cohort.variable < len(cohort.names("outcome"))
+    owner = cohort.owner[rows]
+    strays = len(np.unique(cohort.persons[owner[_strain((cohort.time[rows] - began[owner]) / gap) > 1]]))
+    return {"grid": np.array([gap / horizon * (strays < min(HANDFUL, (cohort.persons.max() + 1) / 2))])}
+
+
+def strain(limits: Arrays, age: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+    """`age` is the time since the record's start, in horizons."""
+    (spacing,) = limits["grid"]
+    return _strain(age / spacing) if spacing else np.zeros_like(age)
+
+
+def _strain(ticks: np.ndarray) -> np.ndarray:
+    return abs(ticks - ticks.round()) / TOLERANCE

@@ -1,0 +1,1 @@
+"""How something recorded is distributed, given a state."""

@@ -1,0 +1,1 @@
+"""Sequence models that cut a record into bins."""

@@ -1,1 +1,0 @@
-"""Forecasts that need whole simulated courses: rules, usual care, binary outcomes and events."""

@@ -1,0 +1,68 @@
+"""Decide which models an ensemble needs beside it, fit them, and rebuild them from a file."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from cdeite.models.data import TrainingData
+from cdeite.models.ensemble import Ensemble
+from cdeite.models.readout import Risks, binary_outcomes, measured_until
+from cdeite.models.usual_care import UsualCare
+from irregular_data.cohort import Cohort
+from irregular_data.endings import DEATH, DISCHARGE, endings
+from irregular_data.errors import DataError, require_known
+from irregular_data.privacy import shared
+from irregular_data.readers.names import key, matches
+from irregular_data.variables import RARE
+from solvers.seeding import Seeded
+from solvers.threads import one_thread_each
+
+EVENTS = (DEATH, DISCHARGE)  # The reasons that the readers give. Any other could mean censoring.
+RESERVED = ("event_free", "event_free_time")
+
+
+def choose_events(cohort: Cohort, named: Sequence[str] | None, can_model: bool) -> tuple[list[str], list[str]]:
+    """The reasons for ending follow-up that are events, and those taken for censoring without the user's word."""
+    reasons = sorted(set(cohort.reasons[pd.notna(cohort.reasons)]))
+    events = [event for event in EVENTS if can_model and matches(event, reasons)] if named is None else list(named)
+    if len(set(map(key, events))) < len(events):
+        raise DataError(f"events={events} names one reason twice, letter case and spaces aside. Keep one spelling.")
+    ending = endings(cohort, events)
+    for place, event in enumerate(events):
+        if place not in ending:
+            require_known("reason for ending follow-up", event, reasons)
+        if event in (*RESERVED, *cohort.names("outcome")):
+            raise DataError(f"The event {event!r} has the name of an outcome or of a result. Rename the reason.")
+    unstated = sorted(set(cohort.reasons[ending < 0]) & set(reasons)) if named is None else []
+    if unstated:
+        advice = f"Name any events, as in events={events + unstated[:1]}" if can_model else "Use GCDE to model them"
+        warnings.warn(
+            f"Follow-up that ends in {unstated[:10]} is taken as censored. {advice}, or confirm it with "
+            f"events={events}.",
+            stacklevel=4,
+        )
+    # The model keeps these reasons, and a rare one could be a note about somebody.
+    common = shared(cohort.reasons, cohort.persons)
+    return events, list(dict.fromkeys(reason if reason in common else RARE for reason in unstated))
+
+
+def fit_followers(ensemble: Ensemble, data: TrainingData, events: Sequence[str], usual_care: bool) -> None:
+    if not (events or usual_care or binary_outcomes(data.layout)):
+        return
+    ensemble.followers["chart"] = risks = Risks(data.layout, data.horizon, events, measured_until(data))
+    with one_thread_each():
+        risks.fit(ensemble, data)
+    if usual_care and data.cohort.names("treatment"):
+        with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
+            ensemble.followers["care"] = UsualCare.fit(data)
+
+
+def rebuild_followers(ensemble: Ensemble, settings: dict[str, dict[str, Any]]) -> None:
+    """Untrained followers, from each one's `settings`."""
+    if "chart" in settings:
+        ensemble.followers["chart"] = Risks(ensemble.layout, **settings["chart"])
+    if "care" in settings:
+        ensemble.followers["care"] = UsualCare(ensemble.layout, ensemble.networks[0].solver, **settings["care"])
