@@ -10,7 +10,7 @@ from cdeite.datasets.kinetics import ORDERED, SITE
 from cdeite.datasets.physiology import KalmanOracle
 from cdeite.datasets.simulation import After
 from irregular_data.decision import Decision, Plans, Treatments
-from irregular_data.policy import Bedside, Conduct, delivered, grouped, reached, split
+from irregular_data.policy import Executor, Policy, delivered, grouped, reached, split
 from irregular_data.variables import dosed
 
 SUBJECTS = 100  # Simulated at once.
@@ -34,12 +34,12 @@ class CourseOracle:
     draws: int = 400
 
     def __call__(self, decision: Decision, plans: Plans, after: After) -> xr.Dataset:
-        fixed, conducts = split(decision, plans, after.max())
+        fixed, policies = split(decision, plans, after.max())
         times, back = np.unique(after, return_inverse=True)
         parts, done = [], []
-        for conduct, members in grouped(conducts).items():
+        for policy, members in grouped(policies).items():
             for rows in np.array_split(members, -(-len(members) // SUBJECTS)):
-                parts.append(self._follow(decision.take(rows), fixed.take(rows), conduct, times))
+                parts.append(self._follow(decision.take(rows), fixed.take(rows), policy, times))
                 done.append(rows)
         order, cohort = np.concatenate(done).argsort(), decision.cohort
         values = {
@@ -50,7 +50,7 @@ class CourseOracle:
         result = xr.Dataset(values, {"subject": cohort.subjects, "after": after, **labels})
         return result if self.events else result[["mean", "draw", "dose"]]
 
-    def _follow(self, decision: Decision, course: Treatments, conduct: Conduct, after: After) -> list[np.ndarray]:
+    def _follow(self, decision: Decision, course: Treatments, policy: Policy, after: After) -> list[np.ndarray]:
         """Nobody leaves. Instead each course counts by its chance of having had no event."""
         body, care, subjects = self.oracle.physiology, self.care, decision.cohort.subjects
         rng = np.random.default_rng([self.oracle.seed, 3, subjects[0]])
@@ -60,23 +60,23 @@ class CourseOracle:
         factors = mean[row] + np.concatenate([shock, -shock], 1).reshape(len(row), -1)
         drugs, traits = drugs[row], self.oracle.traits[subjects[row]]
         drugs[..., ORDERED] = 0  # A course restates whatever goes on running.
-        bedside = Bedside(body.variables, course.take(row), conduct.rules, decision.latest[row])
+        executor = Executor(body.variables, course.take(row), policy.rules, decision.latest[row])
         now, fate = np.zeros(len(row)), np.tile([0.0] * len(self.events) + [1.0, 0.0], (len(row), 1))
-        usual, answers = np.full(bedside.latest.shape, np.nan), []
+        usual, answers = np.full(executor.latest.shape, np.nan), []
 
         for time in after:
             while len(lanes := np.flatnonzero(~reached(time, now))):
                 doses = np.full(usual.shape, np.nan)
-                doses[lanes] = np.fmax(bedside.due(np.where(reached(time, now), -1, now)), usual)[lanes]
-                bedside.give(now, doses)
+                doses[lanes] = np.fmax(executor.due(np.where(reached(time, now), -1, now)), usual)[lanes]
+                executor.give(now, doses)
                 for variable in range(measured, len(body.variables)):
                     given = np.flatnonzero(~np.isnan(doses[:, variable]))
                     drugs[given] = body.kinetics.give(drugs[given], variable, doses[given, variable])
-                chart = chart_of(body, np.where(bedside.holds, bedside.running, bedside.latest)[lanes].T)
-                watch, policies = care.watch(chart), care.treat(chart, care.confounding) if conduct.usual else []
-                rates = np.array([*watch, *(policies[variable - measured].chance for variable in conduct.usual)])
+                chart = chart_of(body, np.where(executor.holds, executor.running, executor.latest)[lanes].T)
+                watch, policies = care.watch(chart), care.treat(chart, care.confounding) if policy.usual else []
+                rates = np.array([*watch, *(policies[variable - measured].chance for variable in policy.usual)])
                 rings = now[lanes] + rng.exponential(size=rates.shape) / rates
-                stop = np.minimum(rings.min(0), bedside.next_stop()[lanes]).clip(max=time)
+                stop = np.minimum(rings.min(0), executor.next_stop()[lanes]).clip(max=time)
                 elapsed, now[lanes], fired = stop - now[lanes], stop, rings == stop
 
                 hazards = np.reshape([*care.hazards(chart).values()], (-1, len(lanes))).T
@@ -88,8 +88,8 @@ class CourseOracle:
                 noise, readings = rng.normal(size=(len(lanes), measured)), np.full((len(row), measured), np.nan)
                 values = body.reading(factors[lanes], drugs[lanes, :, SITE], traits[lanes], noise)
                 readings[lanes] = np.where(fired[list(care.panels)].T, values, np.nan)
-                bedside.note(readings)
-                for variable, given in zip(conduct.usual, fired[len(watch) :], strict=True):
+                executor.note(readings)
+                for variable, given in zip(policy.usual, fired[len(watch) :], strict=True):
                     usual[lanes, variable] = np.where(
                         given, policies[variable - measured].dose.draw(rng, len(lanes)), np.nan
                     )
@@ -101,7 +101,7 @@ class CourseOracle:
             part.reshape(len(decision), self.draws, len(after), -1)
             for part in (
                 *(np.stack(part, 1) for part in zip(*answers, strict=True)),
-                delivered(bedside.given(), body.variables, after),
+                delivered(executor.given(), body.variables, after),
             )
         )
         outcomes, free, fate = len(decision.cohort.names("outcome")), fates[..., -2:-1], fates.mean(1)

@@ -1,4 +1,4 @@
-"""Live streams: each patient's rows as they arrive, and the model's state at checkpoints among them."""
+"""Live streams: each patient's rows as they arrive, and the model's state at snapshots among them."""
 
 from cdeite.streaming.stream import Stream
 

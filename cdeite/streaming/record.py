@@ -1,4 +1,4 @@
-"""One patient's rows as they were given, and the checkpoints that they have not changed since."""
+"""One patient's rows as they were given, and the snapshots that they have not changed since."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Row(NamedTuple):
         return self.reported if self.end is None else max(self.end, self.reported)
 
 
-class Checkpoint(NamedTuple):
+class Snapshot(NamedTuple):
     """What a record passes on from `time`. That is an event's time, since a gap is stepped from its left end."""
 
     exposure: Float[np.ndarray, "drugs measures"]
@@ -56,7 +56,7 @@ class Record:
     opened: float = nan  # The record's last time when the stream began.
     rows: list[Row] = field(default_factory=list)  # Sorted.
     reaches: list[float] = field(default_factory=list)  # Sorted, so that a retraction needs no search for the last.
-    checkpoints: list[Checkpoint] = field(default_factory=list)  # Sorted by time.
+    snapshots: list[Snapshot] = field(default_factory=list)  # Sorted by time.
 
     @property
     def began(self) -> float:
@@ -96,17 +96,17 @@ class Record:
         """The rows after `start`, up to and including `stop`."""
         return self.rows[bisect_right(self.rows, start, key=TIME) : bisect_right(self.rows, stop, key=TIME)]
 
-    def resume(self, at: float) -> Checkpoint | None:
-        """The last checkpoint that holds just what was known of its stretch at `at`."""
-        for index in reversed(range(bisect_left(self.checkpoints, at, key=MOMENT))):
-            if self.checkpoints[index].pending <= at:
-                del self.checkpoints[index]
-            elif self.checkpoints[index].known <= at:
-                return self.checkpoints[index]
+    def resume(self, at: float) -> Snapshot | None:
+        """The last snapshot that holds just what was known of its stretch at `at`."""
+        for index in reversed(range(bisect_left(self.snapshots, at, key=MOMENT))):
+            if self.snapshots[index].pending <= at:
+                del self.snapshots[index]
+            elif self.snapshots[index].known <= at:
+                return self.snapshots[index]
         return None
 
-    def mark(self, previous: Checkpoint, reached: Checkpoint, at: float, rates: Collection[int]) -> Checkpoint:
-        """Keep a checkpoint that was reached from `previous`, in the history of a decision at `at`."""
+    def mark(self, previous: Snapshot, reached: Snapshot, at: float, rates: Collection[int]) -> Snapshot:
+        """Keep a snapshot that was reached from `previous`, in the history of a decision at `at`."""
         rows = self.between(previous.time, reached.time)
         infusions = [*previous.running, *(row for row in rows if row.variable in rates)]
         newest = {row.variable: row.time for row in infusions}
@@ -119,9 +119,9 @@ class Record:
                 if (row.time == newest[row.variable] if row.end is None else row.end > reached.time)
             ),
         )
-        insort(self.checkpoints, reached, key=MOMENT)
+        insort(self.snapshots, reached, key=MOMENT)
         return reached
 
     def _forget(self, since: float) -> None:
-        while self.checkpoints and self.checkpoints[-1].time >= since:
-            self.checkpoints.pop()
+        while self.snapshots and self.snapshots[-1].time >= since:
+            self.snapshots.pop()

@@ -1,4 +1,4 @@
-"""Bring patients from their checkpoints to a decision time, leaving new checkpoints on the way."""
+"""Bring patients from their snapshots to a decision time, leaving new snapshots on the way."""
 
 from __future__ import annotations
 
@@ -14,25 +14,25 @@ from cdeite.diagnostics.positivity import Summary
 from cdeite.diagnostics.positivity.exposure import MEMORIES, TOTALS, Exposure
 from cdeite.estimators.fitted import Fitted
 from cdeite.models.forecast import State
-from cdeite.streaming.record import Checkpoint, Record
-from cdeite.streaming.ward import Ward
+from cdeite.streaming.record import Record, Snapshot
+from cdeite.streaming.store import PatientStore
 from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.decision import Decision
 
-# A checkpoint leaves at least this many events after it, so that a result which is a little late does not undo it.
+# A snapshot leaves at least this many events after it, so that a result which is a little late does not undo it.
 MARGIN = 16
 Times = Float[np.ndarray, " subjects"]
 
 
 class Replay:
-    """Its decision holds, for each patient, the last event of each variable at the checkpoint and every event since."""
+    """Its decision holds, for each patient, the last event of each variable at the snapshot and every event since."""
 
     def __init__(
-        self, fitted: Fitted, ward: Ward, records: Sequence[Record], at: Times, whole: bool, roster: Cohort
+        self, fitted: Fitted, store: PatientStore, records: Sequence[Record], at: Times, whole: bool, roster: Cohort
     ) -> None:
-        self.fitted, self.ward, self.records = fitted, ward, records
-        self.horizon = fitted.horizon_in(ward.clock.unit)
-        self.origin = Checkpoint(np.zeros((len(fitted.support.drugs.names), TOTALS + len(MEMORIES))))
+        self.fitted, self.store, self.records = fitted, store, records
+        self.horizon = fitted.horizon_in(store.clock.unit)
+        self.origin = Snapshot(np.zeros((len(fitted.support.drugs.names), TOTALS + len(MEMORIES))))
         self.points = [record.resume(time) or self.origin for record, time in zip(records, at, strict=True)]
         self.decision = Decision(self._recent(roster, at + 1.01 * self.horizon), at, whole, roster)
 
@@ -49,7 +49,7 @@ class Replay:
                 return self._advance(history, points, at)
             reached = self._reach(history.take(lanes), [points[lane] for lane in lanes], ends[lanes])
             for lane, point in zip(lanes, reached, strict=True):
-                points[lane] = self.records[positions[lane]].mark(points[lane], point, at[lane], self.ward.rates)
+                points[lane] = self.records[positions[lane]].mark(points[lane], point, at[lane], self.store.rates)
 
     def _recent(self, roster: Cohort, until: Times) -> Cohort:
         pairs = list(zip(self.records, self.points, strict=True))
@@ -57,7 +57,7 @@ class Replay:
             [*point.running, *record.between(point.time, end)]
             for (record, point), end in zip(pairs, until, strict=True)
         ]
-        new = self.ward.settle(self.records, rows)
+        new = self.store.settle(self.records, rows)
         since = new["time"] > np.array([point.time for point in self.points])[new["subject"]]
         old = np.concatenate([point.latest for point in self.points], 1)
         carried = np.repeat(np.arange(len(pairs)), [point.latest.shape[1] for point in self.points])
@@ -81,7 +81,7 @@ class Replay:
             followed=pd.DataFrame(spans, columns=["start", "stop", "reason"]),
         )
 
-    def _reach(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> list[Checkpoint]:
+    def _reach(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> list[Snapshot]:
         states, exposure = self._advance(history, points, ends), self._expose(history, points, ends)
         began, reached = history.starts, []
         for lane, end in enumerate(ends.tolist()):
@@ -90,15 +90,15 @@ class Replay:
             latest = np.sort(last - 1 - np.unique(history.variable[first:last][::-1], return_index=True)[1])
             events = np.stack([part[latest] for part in (history.time, history.variable, history.value)])
             own = [tuple(part[lane : lane + 1].clone() for part in state) for state in states]
-            reached.append(Checkpoint(exposure[lane].copy(), end, began[lane], states=own, latest=events))
+            reached.append(Snapshot(exposure[lane].copy(), end, began[lane], states=own, latest=events))
         return reached
 
-    def _advance(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> list[State]:
+    def _advance(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> list[State]:
         ensemble, layout = self.fitted.ensemble, self.fitted.ensemble.layout
         began, unit = np.fmin(history.starts, ends), layout.scaling.per_model_time(history.time_unit)
         marks = np.array([point.time for point in points])
         since = np.maximum(marks, began)
-        # What is running is stated again at the checkpoint. The clock counts from the record's start, as noise does.
+        # What is running is stated again at the snapshot. The clock counts from the record's start, as noise does.
         holds = np.array([variable.holds for variable in history.variables])[history.variable]
         owner = history.owner
         rows = history.where((holds | (history.time > marks[owner])) & (history.time <= ends[owner]))
@@ -118,7 +118,7 @@ class Replay:
         states = [tuple(map(torch.cat, zip(*member, strict=True))) for member in zip(*saved, strict=True)]
         return ensemble.advance(states, control)
 
-    def _expose(self, history: Cohort, points: Sequence[Checkpoint], ends: Times) -> Exposure:
+    def _expose(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> Exposure:
         marks = np.array([point.time for point in points])
         since, rows = (
             np.maximum(marks, np.fmin(history.starts, ends)),
@@ -129,8 +129,8 @@ class Replay:
         return self.fitted.support.drugs.expose(rows, self.horizon, lanes, ends - since, inclusive=True, start=start)
 
 
-def _next_stop(history: Cohort, lane: int, point: Checkpoint, at: float) -> float:
-    """The next checkpoint's time, or NaN. Gaps shrink by fours, so a replay is a few times an event's lateness."""
+def _next_stop(history: Cohort, lane: int, point: Snapshot, at: float) -> float:
+    """The next snapshot's time, or NaN. Gaps shrink by fours, so a replay is a few times an event's lateness."""
     times = history.time[history.offsets[lane] : history.offsets[lane + 1]]
     times = times[(times > point.time) & (times < at)]
     return times[-max(MARGIN, len(times) // 4) - 1] if len(times) >= 3 * MARGIN else np.nan

@@ -14,10 +14,10 @@ import xarray as xr
 
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.results import Answer, require_level
-from cdeite.streaming.feed import Feed
+from cdeite.streaming.parser import EventParser
 from cdeite.streaming.record import Record
 from cdeite.streaming.replay import Replay
-from cdeite.streaming.ward import Ward
+from cdeite.streaming.store import PatientStore
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options
@@ -27,7 +27,7 @@ from irregular_data.plan import Plan
 class Stream:
     """A fitted model following patients. Its answers are those of `predict` on each whole record.
 
-    `update` checks and files events. The next forecast steps through them, from the last checkpoint
+    `update` checks and files events. The next forecast steps through them, from the last snapshot
     that they left standing. Threads may share a stream, and take turns.
     """
 
@@ -35,18 +35,18 @@ class Stream:
         require_cohort(cohort)
         cohort = fitted.scaling.align(cohort)
         self._fitted, self._lock = fitted, threading.Lock()
-        self._feed = Feed(fitted.scaling, cohort, **options)
-        self._ward = Ward(cohort, self._feed)
+        self._parser = EventParser(fitted.scaling, cohort, **options)
+        self._store = PatientStore(cohort, self._parser)
         self._blank = replace(cohort.take(np.arange(0)), person=None)
         self.audit: Counter[str] = Counter()  # Rows left out or adjusted, counted by cause.
 
     def __repr__(self) -> str:
-        events = sum(len(record.rows) for record in self._ward.records.values())
+        events = sum(len(record.rows) for record in self._store.records.values())
         return f"<Stream of {len(self.subjects):,} subjects and {events:,} rows>"
 
     @property
     def subjects(self) -> list[Any]:
-        return sorted(self._ward.records)
+        return sorted(self._store.records)
 
     def update(self, events: Any = (), *, retract: Any = ()) -> None:
         """Take back the rows in `retract`, then add `events`, whatever their times. If any is bad, nothing changes.
@@ -54,9 +54,9 @@ class Stream:
         Each is a table as `read_events` takes it, a row, or a list of rows. A row is a dict of those columns,
         or a tuple of subject, time, variable, value, and optionally end, reported and unit.
         """
-        (added, audit), (retracted, _) = self._feed.read(events), self._feed.read(retract)
+        (added, audit), (retracted, _) = self._parser.read(events), self._parser.read(retract)
         with self._lock:
-            self._ward.change(added, retracted)
+            self._store.change(added, retracted)
             if audit:
                 self.audit += audit
 
@@ -64,7 +64,7 @@ class Stream:
         """Forget one patient, or a list of them."""
         with self._lock:
             for record in self._find(subjects, "discharge"):
-                del self._ward.records[record.subject]
+                del self._store.records[record.subject]
 
     @lists_options
     def predict(
@@ -94,8 +94,8 @@ class Stream:
                 at, list(after) if isinstance(after, Mapping) and subjects is None else subjects
             )
             # A plan by subject may name any patient of the stream.
-            roster = replace(self._blank, subjects=np.array(list(self._ward.records), self._blank.subjects.dtype))
-            replay = Replay(self._fitted, self._ward, records, times, at is None, roster)
+            roster = replace(self._blank, subjects=np.array(list(self._store.records), self._blank.subjects.dtype))
+            replay = Replay(self._fitted, self._store, records, times, at is None, roster)
             if isinstance(after, Mapping):
                 after = {record.subject: after.get(record.subject, []) for record in records}
             _, queries = self._fitted.queries(replay.decision, after)
@@ -107,7 +107,7 @@ class Stream:
         if subjects is not None:
             records = self._find(subjects, "subjects")
         else:
-            records = self._find(self._ward.records if each is None else each, "at")
+            records = self._find(self._store.records if each is None else each, "at")
         if not records:
             raise DataError("No subject is asked about. Update the stream, or give an `at` with at least one.")
         clock, starts = self._blank.clock, np.array([record.began for record in records])
@@ -121,7 +121,7 @@ class Stream:
         return records, times
 
     def _find(self, subjects: Iterable[Any], where: str) -> list[Record]:
-        records = self._ward.records
+        records = self._store.records
         asked: list[Any] = [subjects] if np.isscalar(subjects) else list(subjects)
         for subject in asked:
             if subject not in records:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cdeite.streaming.feed import Event, Fact, Feed
+from cdeite.streaming.parser import Event, EventParser, Fact
 from cdeite.streaming.record import Record, Row
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
@@ -20,17 +20,17 @@ from irregular_data.readers.rows import Rows
 from irregular_data.readers.settle import Settler, shown
 
 
-class Ward:
-    def __init__(self, cohort: Cohort, feed: Feed) -> None:
+class PatientStore:
+    def __init__(self, cohort: Cohort, parser: EventParser) -> None:
         """The cohort is aligned to the model."""
-        self.feed, self.variables, self.clock, self._arrivals = feed, cohort.variables, cohort.clock, count()
+        self.parser, self.variables, self.clock, self._arrivals = parser, cohort.variables, cohort.clock, count()
         self.rates = {index for index, variable in enumerate(self.variables) if variable.kind == "rate"}
         self.records: dict[Any, Record] = {}
         features, reasons = cohort.static.astype(object).to_numpy(), cohort.reasons
         for index, subject in enumerate(cohort.subjects.tolist()):
             facts = zip(cohort.static, features[index], strict=True)
             record = self.records[subject] = Record(subject, opened=float(cohort.last[index]))
-            record.static = dict(feed.fact(name, value) for name, value in facts if not pd.isna(value))
+            record.static = dict(parser.fact(name, value) for name, value in facts if not pd.isna(value))
             if cohort.followed is not None:
                 record.start, record.stop = (float(cohort.followed[end].iat[index]) for end in ("start", "stop"))
                 record.reason = None if pd.isna(reasons[index]) else reasons[index]
@@ -62,10 +62,10 @@ class Ward:
         columns["subject"] = np.repeat(np.arange(len(rows)), [len(part) for part in rows])
         if np.isnan(columns["end"]).all():
             del columns["end"]
-        if self.feed.options.ties != "row_order":
+        if self.parser.options.ties != "row_order":
             del columns["position"]
         subjects = np.array([record.subject for record in records], object)
-        settler = Settler("The stream", subjects, self.variables, self.clock, self.feed.options, Counter())
+        settler = Settler("The stream", subjects, self.variables, self.clock, self.parser.options, Counter())
         return settler.settle(columns) if len(table) else columns
 
     def _add(self, record: Record, event: Row | Fact, undo: list[Callable[[], object]]) -> None:
@@ -124,7 +124,7 @@ class Ward:
         rows = [row for row in given if row.variable not in self.rates]
         for rate in self.rates:
             name, levels = self.variables[rate].name, [row for row in given if row.variable == rate]
-            hold, ends = self.feed.options.max_hold.get(name, np.inf), name in cohort.rules.get("ends", ())
+            hold, ends = self.parser.options.max_hold.get(name, np.inf), name in cohort.rules.get("ends", ())
             for before, row, following in zip([None, *levels], levels, [*levels[1:], None], strict=False):
                 # A stop that an end or a lapsed hold made is made again, so that it moves if they do.
                 if row.value == 0 and before and before.value > 0 and (ends or _lapses(before, row, hold)):

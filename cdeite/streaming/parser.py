@@ -43,7 +43,7 @@ class Fact(NamedTuple):
 Event = tuple[Any, Row | Fact]  # With its subject.
 
 
-class Feed:
+class EventParser:
     def __init__(self, scaling: Scaling, cohort: Cohort, ignore_unknown: bool = False, **options: Any) -> None:
         for name in options:
             require_known("option", name, ["ignore_unknown", *COLUMNS, *OPTIONS])
