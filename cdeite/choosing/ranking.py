@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cdeite.choosing.aims import RIVALS, Aim
+from cdeite.choosing.aims import SCORE_DRAWS, Aim
 from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
-from cdeite.estimators.model import Model
+from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.results import Answer, require_level, weakest
-from cdeite.heads.base import require_between
-from cdeite.strategies.auxiliary import RESERVED
-from cdeite.strategies.fixed_plans import chunks
-from cdeite.strategies.graph import Coupled
+from cdeite.parts import require_between
+from cdeite.estimators.endpoints import RESERVED
+from cdeite.models.data import chunks
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options, require_known
@@ -24,13 +23,13 @@ from irregular_data.plan import Plan
 from irregular_data.policy import delivered
 from irregular_data.variables import dosed
 
-CHUNK_DRAWS = 8_000_000  # Of rival forecasts in memory at once.
+CHUNK_DRAWS = 8_000_000  # Of posterior draws in memory at once.
 Limits = Mapping[str, float]
 
 
 @lists_options
 def rank(
-    model: Model,
+    model: Estimator,
     cohort: Cohort,
     plans: Mapping[str, Plans],
     *,
@@ -44,37 +43,64 @@ def rank(
     """Score every plan for every subject, and name the best one that is allowed. Each history is encoded once.
 
     Args:
+        model: A fitted estimator.
+        cohort, plans, at, after, level: As for `Estimator.predict`.
+        aim: What makes one plan better than another.
         limits: By the last time in `after`, the most of each treatment (a rate's integral), and the highest
             incidence of each event.
         allow_flagged: Let a plan win although the data do not support it.
+
+    Returns:
+        Over (subject, plan): `score`, `lower`, `upper`, `rank`, `probability_best`, `allowed` and the flags; and each
+        subject's `best` plan.
+
+    Example:
+        >>> plans = {"none": Plan.stop(), "fluid": Plan().bolus("fluid", 500)}
+        >>> ranking = cdeite.rank(model, cohort, plans, aim=cdeite.Aim.nearest("map", 75), at=6, after=[1, 2])
     """
     fitted, plans, limits = _fitted(model), named(plans), limits or {}
     require_level(level)
     _require_sound(fitted, aim, limits)
     decision, parts = fitted.decide(cohort, at), []
     times = fitted.times(after, cohort.clock)
-    draws = len(plans) * len(times) * RIVALS
+    draws = len(plans) * len(times) * SCORE_DRAWS
     for subjects in chunks(np.maximum(decision.cohort.counts / CHUNK_EVENTS, draws / CHUNK_DRAWS), 1):
         answer = fitted.respond(decision.take(subjects), times, plans)
-        parts.append(_ranked(answer, aim.score(answer, fitted.calibration), aim, limits, allow_flagged, level))
+        parts.append(_ranked(answer, aim.score(answer), aim, limits, allow_flagged, level))
     result = xr.concat(parts, "subject")
     stranded = int((result["best"] == "").sum())
     summary = {"aim": f"{'lowest' if aim.sign > 0 else 'highest'} {aim}", "without_a_plan": stranded}
     return result.drop_attrs().assign_attrs(summary, level=level, time_unit=cohort.time_unit)
 
 
+@lists_options
 def search(
-    model: Model,
+    model: Estimator,
     cohort: Cohort,
     doses: Mapping[str, Sequence[float]],
     *,
     starts: Sequence[float] = (0,),
     base: Plan | None = None,
-    **options: Any,
+    aim: Aim,
+    at: Any = None,
+    after: Any,
+    limits: Limits | None = None,
+    allow_flagged: bool = False,
+    level: float = 0.9,
 ) -> xr.Dataset:
     """`rank` the plans that add one dose of one drug, at one start, to `base`. That is a candidate too, "none".
 
-    A bolus is given once, and a rate runs on from its start. `base` is by default `Plan()`.
+    Args:
+        doses: For each drug, the amounts to try. A bolus is given once, and a rate runs on from its start.
+        starts: The times since the decision to try.
+        base: By default, `Plan()`.
+        model, cohort, aim, at, after, limits, allow_flagged, level: As for `rank`.
+
+    Returns:
+        What `rank` does, with each plan's `drug`, `amount` and `start`.
+
+    Example:
+        >>> ranking = cdeite.search(model, cohort, {"fluid": [250, 500]}, aim=cdeite.Aim.highest("map"), at=6, after=2)
     """
     base, kinds = Plan() if base is None else base, dosed(_fitted(model).scaling.variables)
     if not isinstance(doses, Mapping) or not doses or not isinstance(base, Plan):
@@ -88,7 +114,8 @@ def search(
                 name = f"{drug} {amount:.12g} at {start:.12g}"
                 plans[name], grid[name] = plan, (drug, amount, start)
     labels = zip(("drug", "amount", "start"), zip(*grid.values(), strict=True), strict=True)
-    return rank(model, cohort, plans, **options).assign_coords({name: ("plan", list(each)) for name, each in labels})
+    ranking = rank(model, cohort, plans, aim=aim, at=at, after=after, limits=limits, allow_flagged=allow_flagged, level=level)
+    return ranking.assign_coords({name: ("plan", list(each)) for name, each in labels})
 
 
 def _ranked(
@@ -106,7 +133,7 @@ def _ranked(
     names = answer.dosed
     amounts = dict(zip(names, np.moveaxis(dose, 2, 0), strict=True))
     if answer.events:
-        incidence = answer.extras["fate"][:, :, last, 0, :-2]
+        incidence = answer.extras["incidence"][:, :, last, 0]
         amounts |= dict(zip(answer.events, np.moveaxis(incidence, 2, 0), strict=True))
     allowed = np.isfinite(scores).all(0) & (allow_flagged | ~flagged)
     for name, most in limits.items():
@@ -135,9 +162,9 @@ def _ranked(
 
 
 def _fitted(model: object) -> Fitted:
-    if not isinstance(model, Model):
+    if not isinstance(model, Estimator):
         raise DataError(f"Ranking needs an estimator such as GCDE as its first argument; got a {type(model).__name__}.")
-    if isinstance(model.fitted, Coupled):
+    if model.fitted.strategy.couples:
         raise DataError("Ranking chooses for each subject alone, but this model couples them. Compare with predict.")
     return model.fitted
 
@@ -148,7 +175,7 @@ def _require_sound(fitted: Fitted, aim: Aim, limits: Limits) -> None:
             f"Give aim=Aim.lowest('volume') and limits={{'chemo': 5}} or the like; got {aim!r}, {limits!r}."
         )
     events = fitted.events
-    aim.require_possible({one.name: one.kind for one in fitted.scaling.variables if one.role == "outcome"}, events)
+    aim.require_possible(dict(zip(fitted.scaling.positions, fitted.ensemble.likelihoods, strict=False)), events)
     for name, most in limits.items():
         require_known("treatment or event to limit", name, [*dosed(fitted.scaling.variables), *events])
         require_between(0, 1 if name in events else math.inf, **{name: most})

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
-from cdeite.models.base import Committee
+from cdeite.models.ensemble import Ensemble
 from cdeite.models.data import TrainingData
 from cdeite.strategies.fixed_plans import forecast
 from irregular_data.cohort import Cohort, offsets_of
@@ -39,11 +39,11 @@ class Calibration:
         by_bin = np.apply_along_axis(lambda ratios: np.interp(level, LEVELS, ratios), -1, self.ratios)
         middles = (EDGES[1:] + EDGES[:-1]) / 2
         by_time = np.apply_along_axis(lambda ratios: np.interp(share, middles, ratios), -1, by_bin)
-        steady, upset = np.moveaxis(by_time, 1, -1)
-        return gaussian_width(level) * np.where(changed[..., None], upset, steady)
+        steady, changing = np.moveaxis(by_time, 1, -1)
+        return gaussian_width(level) * np.where(changed[..., None], changing, steady)
 
     @classmethod
-    def fit(cls, ensemble: Committee, data: TrainingData) -> "Calibration":
+    def fit(cls, ensemble: Ensemble, data: TrainingData) -> "Calibration":
         """Forecast under the treatments really given.
 
         A target is the first measurement after a random time, so that closely watched stretches do not dominate.
@@ -52,7 +52,7 @@ class Calibration:
         horizon, outcomes, bins = data.horizon * layout.scaling.time_scale, layout.outcomes, len(EDGES) - 1
         subjects = data.validation.repeat(min(-(-DECISIONS // len(data.validation)), PER_SUBJECT))
         cohort = data.cohort.take(subjects)
-        at = _decision_times(cohort, data.ends[subjects], random)
+        at = _decision_times(cohort, cohort.ends, random)
         earliest = horizon * random.uniform(np.append(0, EDGES[1:-1] * 0.8), EDGES[1:] * 0.8, (len(cohort), bins))
         after, values = np.zeros((len(cohort), outcomes, bins)), np.full((len(cohort), outcomes, bins), np.nan)
         lane, since = np.arange(len(cohort))[:, None], cohort.time - at.repeat(cohort.counts)
@@ -67,7 +67,7 @@ class Calibration:
         decision = Decision(without_outcomes(cohort, at), at)  # No forecast is shown its neighbours' future.
         course = decision.treatments(Plan.observed(), horizon)
         answers = forecast(ensemble, decision, [course], after.reshape(len(at), -1))
-        centre, variance = (np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in answers[1:3])
+        centre, variance = (np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in (answers.centre, answers.variance))
         errors, places = abs(values - centre) / np.sqrt(variance), np.digitize(after / horizon, EDGES[1:-1], right=True)
         # A later change answers later readings, so sorting by it would sort by the error.
         changed, ratios = decision.first_change(course) == 0, np.empty((2, outcomes, bins, len(LEVELS)))

@@ -20,10 +20,10 @@ def average_effect(answer: Answer, level: float) -> xr.Dataset:
         raise DataError("An average needs the same times for every subject. Give `after` as a list.")
     (effects, deviations), (_, reason) = answer.contrast, answer.weaker
     at_risk = np.broadcast_to(~answer.void[..., None], effects.shape)
-    doubted = at_risk & (reason != "")
-    share = doubted.sum(0) / np.maximum(at_risk.sum(0), 1)
+    is_flagged = at_risk & (reason != "")
+    share = is_flagged.sum(0) / np.maximum(at_risk.sum(0), 1)
     flagged = (share > FLAGGED_SHARE) | ~at_risk.any(0)
-    counted = at_risk & np.isfinite(effects) & (flagged | ~doubted)
+    counted = at_risk & np.isfinite(effects) & (flagged | ~is_flagged)
 
     mean = _mean(effects, counted)
     # The model's errors are shared between subjects, so they are averaged before they are squared.

@@ -1,11 +1,8 @@
 """The estimators that a settings file or a saved model may name."""
 
-from typing import Any
+from cdeite.estimators import baselines, presets
+from cdeite.estimators.estimator import Estimator
 
-import cdeite
-from cdeite import baselines
-
-
-def catalogue() -> dict[str, Any]:
-    public = {name: getattr(home, name) for home in (cdeite, baselines) for name in home.__all__ if name[0].isupper()}
-    return {name: kind for name, kind in public.items() if hasattr(kind, "fit")}
+CATALOGUE: dict[str, type[Estimator]] = {"Estimator": Estimator} | {
+    name: getattr(home, name) for home in (presets, baselines) for name in home.__all__
+}

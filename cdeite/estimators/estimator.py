@@ -1,137 +1,230 @@
-"""An encoder plus heads: the estimator that every named method is a preset of."""
+"""The one estimator, of which every named method is a preset."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+import datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass, replace
+from numbers import Real
 from os import PathLike
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
 
-from cdeite.diagnostics.calibration import Calibration
-from cdeite.diagnostics.positivity import Positivity
+import cdeite
 from cdeite.encoders import CDE, Encoder
-from cdeite.estimators.fitted import Fitted, named
-from cdeite.estimators.model import Horizon, Model
+from cdeite.estimators.averages import average_effect
+from cdeite.estimators.endpoints import choose_events
+from cdeite.estimators.fitted import Fitted, named, require_cohort
+from cdeite.estimators.fitting import Method, learnable
+from cdeite.estimators.results import require_level
+from cdeite.estimators.saving import save
 from cdeite.estimators.survival import survival
-from cdeite.heads import GComputation, GraphCoupling, Head
-from cdeite.models.ensemble import Ensemble
-from cdeite.models.filter import Decoder, Network
-from cdeite.models.state_space import LinearStateSpace
-from cdeite.strategies.auxiliary import choose_events, fit_followers
-from cdeite.strategies.graph import Coupled, couple, in_blocks
-from cdeite.streaming import Stream
-from cdeite.training.jobs import run_jobs
-from cdeite.training.members import fit_ensemble, refine
-from cdeite.training.natural_gradient import linear_path_for
-from cdeite.training.scales import on_best_scales
+from cdeite.heads import Head
+from cdeite.likelihoods import Likelihood
+from cdeite.models.data import TrainingData
+from cdeite.parts import Part, is_built_in, require_whole, setting_names
+from cdeite.strategies.choice import strategy_for
+from cdeite.training.checkpoints import shared_checkpoints
+from cdeite.training.process_group import ProcessGroup
+from cdeite.training.loop import Loop
+from cdeite.training.settings import TrainingSettings
+from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
-from irregular_data.errors import DataError, lists_options
+from irregular_data.errors import DataError, lists_options, require_known
 from irregular_data.layout import Layout
-from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
 from solvers.choice import Solver
 
+Horizon = float | datetime.timedelta
 
-class Estimator(Model):
-    """An encoder and some heads.
+
+@dataclass(eq=False, repr=False)
+class Estimator(Part):
+    """Estimates E[outcome at `at` + `after`, had the plan been followed | the history up to `at`].
 
     With no heads this is a regression on the history and the plan, which is not adjusted for confounding.
 
     Args:
+        encoder: The sequence model, from `cdeite.encoders`.
+        heads: What to add in training, from `cdeite.heads`. A preset adds these to its own.
         horizon: The furthest that forecasts will reach, in the training cohort's time unit or as a timedelta.
+        seed: On one device, the same seed gives the same model.
+        device: "cpu" or "cuda".
         solver: A scheme's name, or a `Solver`.
         networks: The size of the ensemble, whose disagreement gives the intervals for means and effects.
         epochs: Passes over the cohort. By default they depend on its size.
+        settings: The learning rate, and the rest of how networks are trained.
         events: The reasons for ending follow-up that are events, and not censoring. By default, death and discharge.
         usual_care: Also learn how the cohort was treated, for `Plan.usual()`.
+        likelihoods: By name, the distribution of any outcome that is neither continuous nor binary.
+
+    Example:
+        >>> estimator = cdeite.Estimator(heads=[cdeite.heads.IntensityWeights()], horizon=6)
+        >>> estimator.set_params(encoder__hidden=16, settings__learning_rate=0.01).encoder
+        CDE(hidden=16, width=32)
     """
 
-    @lists_options
-    def __init__(
-        self,
-        encoder: Encoder | None = None,
-        heads: Sequence[Head] = (),
-        *,
-        horizon: Horizon,
-        seed: int = 0,
-        device: str | torch.device = "cpu",
-        solver: str | Solver = "midpoint",
-        networks: int = 4,
-        epochs: int | None = None,
-        events: Sequence[str] | None = None,
-        usual_care: bool = False,
-    ) -> None:
-        super().__init__(horizon, seed, device, networks, epochs)
-        self.encoder, self.heads = CDE() if encoder is None else encoder, list(heads)
-        if not isinstance(self.encoder, Encoder) or not all(isinstance(head, Head) for head in self.heads):
-            raise DataError(f"Give instances, as in encoder=encoders.CDE(); got {encoder!r} and {heads!r}.")
-        if self._gcomputation and (clash := [head for head in self.heads if head.needs_decoder]):
-            raise DataError(f"{clash[0]!r} acts on the regression that GComputation replaces. Leave out one of them.")
-        self.solver = Solver(solver) if isinstance(solver, str) else solver
-        self.events = None if events is None else [*dict.fromkeys(map(str, np.ravel(events)))]
-        self.usual_care = bool(usual_care)
-        if (self.events or usual_care) and not self._simulates:
-            raise DataError("events and usual_care need simulated courses, which this estimator lacks. Use GCDE.")
+    encoder: Encoder = field(default=CDE())
+    heads: Sequence[Head] = ()
+    _: KW_ONLY
+    horizon: Horizon
+    seed: int = 0
+    device: str | torch.device = "cpu"
+    solver: str | Solver = "midpoint"
+    networks: int = 4
+    epochs: int | None = None
+    settings: TrainingSettings = field(default=TrainingSettings())
+    events: Sequence[str] | None = None
+    usual_care: bool = False
+    likelihoods: Mapping[str, Likelihood] | None = None
+    _fitted: Fitted | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        """Settings are checked but never changed, as `sklearn.clone` requires."""
+        if not isinstance(self.horizon, Real | datetime.timedelta | np.timedelta64):
+            raise DataError(f"horizon={self.horizon!r} must be a number in the cohort's time unit, or a timedelta.")
+        if not Clock("second").duration(self.horizon, "horizon"):
+            raise DataError("horizon=0 leaves nothing to forecast. Give the furthest time you will ask about.")
+        require_whole(0, seed=self.seed)
+        require_whole(2, networks=self.networks)
+        require_whole(1, epochs=1 if self.epochs is None else self.epochs)
+        _require_device(self.device)
+        likelihoods = self.likelihoods or {}
+        for name, parts, kind, example in (
+            ("encoder", [self.encoder], Encoder, "encoders.CDE()"),
+            ("heads", self.heads, Head, "[heads.Balancing()]"),
+            ("settings", [self.settings], TrainingSettings, "TrainingSettings(learning_rate=0.01)"),
+            ("likelihoods", likelihoods.values() if isinstance(likelihoods, Mapping) else None, Likelihood, "{'y': ...}"),
+        ):
+            if not np.iterable(parts) or not all(isinstance(part, kind) for part in parts or ()):
+                raise DataError(f"Give instances, as in {name}={example}; got {getattr(self, name)!r:.200}.")
+        if not self.method.strategy.simulates and (self._events or self.usual_care or likelihoods):
+            raise DataError("events, usual_care and likelihoods need simulated courses, which this estimator lacks. Use GCDE.")
 
     def __repr__(self) -> str:
-        state = "fitted" if self._fitted else "not fitted"
-        return f"<{type(self).__name__}: {self.encoder}, heads={self.heads}, horizon={self.horizon}, {state}>"
+        usual = {name: getattr(type(self), name, None) for name in setting_names(type(self))}
+        given = [f"{name}={own!r}" for name in usual if (own := getattr(self, name)) is not None and str(own) not in (str(usual[name]), "[]")]
+        return f"<{type(self).__name__}({', '.join(given)}), {'fitted' if self._fitted else 'not fitted'}>"
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The arguments that build this estimator. With `deep`, also those of its parts, as in "encoder__hidden"."""
+        own = {name: getattr(self, name) for name in setting_names(type(self))}
+        parts = [(name, part) for name, part in own.items() if deep and is_dataclass(part)]
+        return own | {f"{name}__{key}": getattr(part, key) for name, part in parts for key in setting_names(type(part))}
+
+    def set_params(self, **params: Any) -> Self:
+        """Change any of `get_params`, and forget any fit. If a value is bad, nothing changes."""
+        changed = self.get_params(deep=False)
+        for name in sorted(params):  # A part comes before its own settings.
+            own, _, inner = name.partition("__")
+            require_known("option", own, list(changed))
+            changed[own] = replace(changed[own], **{inner: params[name]}) if inner else params[name]
+        vars(self).update(vars(type(self)(**changed)), _fitted=None)
+        return self
 
     @lists_options
     def fit(
         self, cohort: Cohort, *, checkpoint: str | PathLike[str] | None = None, known_in_advance: Sequence[str] = ()
     ) -> Self:
-        data, horizon = self._training_data(
-            cohort, known_in_advance, self.solver, self.encoder.infused, self._coupling is not None
-        )
-        events, unstated = choose_events(data.cohort, self.events, self._simulates)
-        settings = (self.encoder, self.heads, horizon, self.seed, self.solver, self.networks, self.epochs)
-        data = self._shared(data, repr((*settings, events, self.usual_care)), checkpoint)
-        if self._coupling:
-            data = in_blocks(data, self._coupling)
-        heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
-        with self._seeded():
-            data = on_best_scales(data)
-            cohort, layout = data.cohort, data.layout
-            if self._coupling:
-                data = couple(data)
-                cohort, layout = without_outcomes(data.cohort), data.layout
-            for head in heads:
-                head.prepare(data)
-            wants_linear = self._gcomputation is not None and self._gcomputation.linear
-            ensemble = self.assemble(
-                layout, linear_path_for(layout, data.select(data.sample)) if wants_linear else None
-            )
-            linear_fit = fit_ensemble(ensemble, heads, data)
-        calibration = Calibration.fit(ensemble, data)
-        if linear_fit:
-            run_jobs([refine(linear_fit, data)], "Refining", torch.device("cpu"))
-        if self._simulates:
-            fit_followers(ensemble, data, events, self.usual_care)
-        self.heads, self.horizon = heads, horizon
-        self.adopt(ensemble, calibration, Positivity.fit(cohort, layout.scaling, horizon), horizon, unstated)
+        """Learn from a cohort.
+
+        Args:
+            cohort: The training records.
+            checkpoint: A folder, from which the same call carries on where a killed fit had got to.
+            known_in_advance: Features that foretell the end of a record, yet were really known at their time.
+
+        Returns:
+            This estimator, fitted.
+
+        Example:
+            >>> fitted = cdeite.GCDE(horizon=4, epochs=1, networks=2).fit(cohort)
+        """
+        self.__post_init__()
+        method = self.method
+        method.strategy.check(require_cohort(cohort))
+        horizon = cohort.clock.duration(self.horizon, "horizon")
+        cohort, scaling = learnable(cohort, horizon, known_in_advance)
+        for name in self.likelihoods or ():
+            require_known("outcome in likelihoods", name, cohort.names("outcome"))
+        events, unstated = choose_events(cohort, self._events, method.strategy.simulates)
+        identity = repr((type(self).__name__, self.get_params(deep=False) | {"horizon": horizon, "device": None}))
+        group = ProcessGroup.join(torch.device(self.device))
+        loop = Loop(self.settings, self.epochs, group, shared_checkpoints(cohort, identity, group, checkpoint))
+        layout, span = Layout(scaling, method.encoder.infused), horizon / scaling.time_scale
+        data = TrainingData(cohort, layout, span, method.solver, group.device, int(self.seed), loop, events)
+        self._fitted = replace(method.fit(data, self.networks, horizon), unstated=unstated)
         return self
 
-    def adopt(
-        self, ensemble: Ensemble, calibration: Calibration, support: Positivity, horizon: float, unstated: Sequence[str]
-    ) -> None:
-        """Become fitted, with what a fit or a file gives."""
-        parts = (ensemble, calibration, support, horizon)
-        self._fitted = Coupled(*parts, self._coupling) if self._coupling else Fitted(*parts, unstated=tuple(unstated))
+    @lists_options
+    def predict(
+        self,
+        cohort: Cohort,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        level: float = 0.9,
+    ) -> xr.Dataset:
+        """Forecast each outcome under each plan.
 
-    def assemble(self, layout: Layout, linear: LinearStateSpace | None) -> Ensemble:
-        """Untrained networks of this estimator's shape."""
-        diffusion, networks = any(head.diffusion for head in self.heads), []
-        for seed in self._member_seeds:
-            decoder = None if self._gcomputation else Decoder(layout, self.encoder, diffusion)
-            networks.append(Network(layout, self.encoder, self.solver, decoder, seed).to(self.device, torch.float32))
-        return Ensemble(networks, linear)
+        Args:
+            cohort: The records asked about. Times are in its unit.
+            at: The decision time: one for all, a mapping from subject to time, or by default each last event.
+                A timedelta counts from each record's start.
+            after: Times since the decision, or a mapping from subject to those. Doses at such a time have yet to act.
+            plans: Names for plans, or for mappings from subject to plan. By default, `Plan()`.
+            level: Of the intervals.
+
+        Returns:
+            Over (subject, plan, after, outcome): `mean`; `lower` and `upper` for a measurement; `mean_lower` and
+            `mean_upper` for the mean; and `support`, `flagged` and `reason`.
+
+        Example:
+            >>> model.predict(cohort, at=6, after=[1, 4], plans={"stop": Plan.stop()})["mean"].shape
+            (16, 1, 2, 1)
+        """
+        require_level(level)
+        return self.fitted.answer(cohort, at, after, named(plans)).prediction(level)
+
+    @lists_options
+    def effect(
+        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    ) -> xr.Dataset:
+        """The expected outcome under one plan minus that under another.
+
+        Args:
+            plan, versus: The two plans, or mappings from subject to plan.
+            cohort, at, after, level: As for `predict`.
+
+        Returns:
+            Over (subject, after, outcome): `mean`, `lower` and `upper`; and `support`, `flagged` and `reason`.
+
+        Example:
+            >>> effect = model.effect(cohort, Plan().bolus("fluid", 500), versus=Plan(), at=6, after=[1, 4])
+        """
+        require_level(level)
+        return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).effect(level)
+
+    @lists_options
+    def average_effect(
+        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    ) -> xr.Dataset:
+        """`effect`, with the same arguments, averaged over the patients at risk.
+
+        Returns:
+            Over (after, outcome): `mean`, and `lower` and `upper`, which hold the model's uncertainty and the
+            sample's; `subjects`; and `flagged_share`, `flagged` and `reason`.
+
+        Example:
+            >>> average = model.average_effect(cohort, Plan().bolus("fluid", 500), versus=Plan(), at=6, after=1)
+        """
+        require_level(level)
+        return average_effect(self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}), level)
 
     @lists_options
     def survival(
@@ -143,43 +236,127 @@ class Estimator(Model):
         plans: Mapping[str, Plans] | Plan | None = None,
         level: float = 0.9,
     ) -> xr.Dataset:
-        """Each event's cumulative incidence, the chance of no event, and the restricted mean time without one."""
+        """Forecast the model's events. The arguments are those of `predict`.
+
+        Returns:
+            Over (subject, plan, after), each with a `_lower` and an `_upper`: each event's cumulative `incidence`,
+            the probability `event_free`, and the restricted mean `event_free_time`.
+
+        Example:
+            >>> stays = cdeite.datasets.icu(30, events=True).cohort
+            >>> risks = cdeite.GCDE(horizon=2, epochs=1, networks=2).fit(stays).survival(stays.subset([0]), at=1, after=2)
+        """
         return survival(self.fitted, cohort, at, after, named(plans), level)
 
     @lists_options
     def survival_effect(
         self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
     ) -> xr.Dataset:
-        """`survival` under `plan` minus that under `versus`."""
+        """`survival` under `plan` minus that under `versus`, over (subject, after). The arguments are `effect`'s."""
         return survival(self.fitted, cohort, at, after, {"plan": plan, "versus": versus}, level, contrast=True)
 
-    def stream(self, cohort: Cohort, **options: Any) -> Stream:
-        """Follow these patients, and new ones, as their events arrive. `options` say how to read those events."""
-        if self._coupling:
-            raise DataError("A stream follows each subject alone, but this model couples them. Call predict instead.")
-        return Stream(self.fitted, cohort, **options)
+    @lists_options
+    def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
+        """The first network's latent state at the decision time `at`, over (subject, unit).
+
+        Example:
+            >>> model.states(cohort, at=6).shape
+            (16, 32)
+        """
+        decision = self.fitted.decide(cohort, at)
+        latent = self.fitted.ensemble.members[0].latent(self.fitted.states(decision)["member 0"])
+        return xr.DataArray(latent.cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
+
+    @lists_options
+    def stream(
+        self,
+        cohort: Cohort,
+        *,
+        ignore_unknown: bool = False,
+        subject: str = "subject",
+        time: str = "time",
+        variable: str = "variable",
+        value: str = "value",
+        end: str = "end",
+        reported: str = "reported",
+        unit: str | None = "unit",
+        convert: Mapping[str, Mapping[str, float | Callable[[Any], Any] | None]] | None = None,
+        censored: str | None = None,
+        repeats: str | None = None,
+        date_only: str | None = None,
+        missing: str | Sequence[str] | None = None,
+        decimal: str | None = None,
+        dayfirst: bool | None = None,
+        time_format: str | None = None,
+        encoding: str | None = None,
+        sheet: str | int | list[str | int] | None = None,
+        ignore_columns: str | Sequence[str] | None = None,
+    ) -> cdeite.Stream:
+        """Follow these patients, and new ones, as their events arrive.
+
+        Args:
+            cohort: The records to start from. It also sets the clock and the kind of id.
+            ignore_unknown: Leave out variables that the model does not know.
+            subject, time, variable, value, end, reported, unit: The columns of the events that will arrive.
+            convert, censored, repeats, date_only, missing, decimal, dayfirst, time_format, encoding, sheet,
+                ignore_columns: As for `read_events`.
+
+        Returns:
+            A stream, whose answers are those of `predict` on each whole record.
+
+        Example:
+            >>> live = model.stream(cohort.subset([0]))
+        """
+        options = {name: given for name, given in locals().items() if name not in ("self", "cohort")}
+        return cdeite.Stream(self.fitted, cohort, options)  # By its public name, since streams are built on estimators.
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file to `path`, whole or not at all. It holds no patient's rows or ids.
+
+        Example:
+            >>> model.save("model.cdeite")
+        """
+        kind: Any = next(kind for kind in type(self).__mro__ if is_built_in(kind))
+        save(kind(**{name: getattr(self, name) for name in setting_names(kind) if name != "device"}), self.fitted, path)
 
     @property
-    def ensemble(self) -> Ensemble:
-        return cast(Ensemble, self.fitted.ensemble)
+    def history_(self) -> pd.DataFrame:
+        """A row for each check of each network in training: its `update`, `training_loss` and `held_out_loss`."""
+        return self.fitted.history
 
     @property
     def weights_(self) -> pd.DataFrame:
-        """Raw and clipped weights on a sample of training windows. `attrs` has the share clipped and the ESS."""
-        decoder = self.ensemble.networks[0].decoder
-        if decoder is None or decoder.weights is None:
-            raise DataError("This model has no weights. Fit it with a weighting head; a saved model keeps none.")
-        return decoder.weights
+        """Raw and clipped weights on a sample of training targets. `attrs` has the share clipped and the ESS."""
+        if self.fitted.weights is None:
+            raise DataError("This model has no weights. Fit it with a weighting head; a saved model keeps no weights.")
+        return self.fitted.weights
 
     @property
-    def _simulates(self) -> bool:
-        """Whether it can roll one subject forward alone, as rules and events need."""
-        return self._gcomputation is not None and self._coupling is None
+    def fitted(self) -> Fitted:
+        if self._fitted is None:
+            raise DataError(f"This {type(self).__name__} is not fitted. Call fit(cohort) first.")
+        return self._fitted
 
     @property
-    def _coupling(self) -> GraphCoupling | None:
-        return next((head for head in self.heads if isinstance(head, GraphCoupling)), None)
+    def method(self) -> Method:
+        heads, solver = [*self._own_heads(), *self.heads], Solver(self.solver) if isinstance(self.solver, str) else self.solver
+        return Method(self._own_encoder(), heads, strategy_for(heads, self.likelihoods or {}, self.usual_care), solver)
 
     @property
-    def _gcomputation(self) -> GComputation | None:
-        return next((head for head in self.heads if isinstance(head, GComputation)), None)
+    def _events(self) -> list[str] | None:
+        return None if self.events is None else [*dict.fromkeys(map(str, np.ravel(self.events)))]
+
+    def _own_encoder(self) -> Encoder:
+        """A preset overrides this or `_own_heads`."""
+        return self.encoder
+
+    def _own_heads(self) -> list[Head]:
+        return []
+
+
+def _require_device(name: str | torch.device) -> None:
+    if str(name).split(":")[0] not in ("cpu", "cuda"):
+        raise DataError(f"Unknown device {name!r}. Choose from ['cpu', 'cuda', 'cuda:1', ...].")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise DataError(f"device={name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use device='cpu'.")

@@ -1,30 +1,31 @@
 """What a fit leaves behind, and how it answers a question."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial, reduce
 from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity, Summary, questions
 from cdeite.estimators.results import Answer, Queries
-from cdeite.models.base import Committee
-from cdeite.models.ensemble import Ensemble
-from cdeite.models.forecast import State
-from cdeite.models.readout import risks_of
-from cdeite.strategies.fixed_plans import Encode, chunks, forecast
-from cdeite.strategies.gformula import Simulator
+from cdeite.heads import Head
+from cdeite.models.data import chunks
+from cdeite.models.ensemble import Ensemble, States
+from cdeite.models.state import take
+from cdeite.strategies.base import Arrays, Question, Strategy
+from cdeite.strategies.fixed_plans import Encode, encode_histories
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
-from irregular_data.decision import Decision, Plans, locate
+from irregular_data.decision import Decision, Plans, Treatments, locate
 from irregular_data.errors import DataError
+from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
-from irregular_data.policy import is_adaptive
 from irregular_data.scaling import Scaling
 
 CHUNK_EVENTS = 1_000_000  # Cutting histories takes several times their memory, so it is done this many at a time.
@@ -33,17 +34,21 @@ POOLED = 64  # Where subjects have their own times, about this many are forecast
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    ensemble: Committee
+    strategy: Strategy
+    ensemble: Ensemble
     calibration: Calibration
-    support: Positivity
+    positivity: Positivity
     horizon: float  # In the training cohort's time unit.
-    # Reasons for ending follow-up that were taken for censoring by default.
-    unstated: tuple[str, ...] = field(default=(), kw_only=True)
+    history: pd.DataFrame
+    _: KW_ONLY
+    unstated: Sequence[str] = ()  # Reasons for ending follow-up that were taken for censoring by default.
+    # These two are about the training subjects, so a file holds neither.
+    heads: Sequence[Head] = ()
+    weights: pd.DataFrame | None = None
 
     @property
     def events(self) -> list[str]:
-        risks = risks_of(self.ensemble)
-        return risks.events if risks else []
+        return self.ensemble.regression.events
 
     @property
     def scaling(self) -> Scaling:
@@ -53,11 +58,15 @@ class Fitted:
         return self.scaling.convert(self.horizon, time_unit)
 
     def decide(self, cohort: Cohort, at: Any) -> Decision:
-        require_cohort(cohort)
-        decision = Decision.of(self.scaling.align(cohort), at)
+        self.strategy.check(require_cohort(cohort))
+        decision = self.strategy.decide(self.scaling, cohort, at)
         if not len(decision):
             raise DataError("No subject is asked about. Give a cohort, and an `at`, with at least one.")
         return decision
+
+    def states(self, decision: Decision) -> States:
+        records = self.strategy.records(decision)
+        return encode_histories(self.ensemble, records.history, records.at)
 
     def times(self, after: Any, clock: Clock) -> Float[np.ndarray, " after"]:
         if isinstance(after, Mapping):
@@ -100,14 +109,14 @@ class Fitted:
         doses = sum(decision.sizes(plan, np.nanmax(after)) for plan in plans.values())
         work = np.maximum((decision.cohort.counts + doses) / CHUNK_EVENTS, (after.ndim - 1) * after.shape[-1] / POOLED)
         parts = []
-        for some in chunks(work, 1):
+        for some in chunks(work, np.inf if self.strategy.couples else 1):
             own = after if after.ndim == 1 else after[some]
-            known = summary and Summary(*(part[some] for part in summary))
+            known = summary and take(summary, some)
             encoded = encode and partial(_encode_among, encode, some)
-            parts.append(self._forecast_all(decision.take(some), pooled(own), plans, encoded, known).at(own))
-        return self.judged(Answer.join(parts, decision, after))
+            parts.append(self._estimate(decision.take(some), _pooled(own), plans, encoded, known).at(own))
+        return self._flagged(Answer.join(parts, decision, after))
 
-    def judged(self, answer: Answer) -> Answer:
+    def _flagged(self, answer: Answer) -> Answer:
         """With the flags that the question itself earns, and no number for a subject who is no longer at risk."""
         decision, times, plans = answer.decision, answer.times, list(answer.plans.values())
         void = questions.unanswerable(decision, self.events, times)
@@ -116,7 +125,7 @@ class Fitted:
         answer = replace(answer, scores=scores, slips=questions.too_late(decision, plans, times))
         return answer.without(reduce(np.logical_or, void.values())[:, 0])
 
-    def _forecast_all(
+    def _estimate(
         self,
         decision: Decision,
         times: Float[np.ndarray, " after"],
@@ -124,24 +133,24 @@ class Fitted:
         encode: Encode | None,
         summary: Summary | None,
     ) -> Answer:
-        unit = decision.cohort.time_unit
-        question = (self.scaling, decision, plans, times, self.horizon_in(unit))
-        summary, risks = summary or self.support.summarise(decision), risks_of(self.ensemble)
-        needs_courses = (risks and risks.weights.numel()) or any(map(is_adaptive, plans.values()))
-        if needs_courses and isinstance(self.ensemble, Ensemble) and self.ensemble.networks[0].decoder is None:
-            simulator = Simulator(self.ensemble, self.support, decision, summary, times)
-            return Answer(*question, *simulator.answer(plans, encode), self.events)
-        courses = [decision.treatments(plan, times.max()) for plan in plans.values()]
-        forecasts = forecast(self.ensemble, decision, courses, np.tile(times, (len(decision), 1)), encode)
-        return Answer(*question, forecasts, self.support.judge(summary, courses, times, unit))
+        unit, records = decision.cohort.time_unit, self.strategy.records(decision)
+        if (given := without_outcomes(records.cohort)) is not records.cohort:  # Neighbours' outcomes are not doses.
+            records = replace(records, cohort=given)
+        summary = summary or self.positivity.summarise(records)
+
+        def judge(subjects: Int[np.ndarray, " subjects"], courses: Sequence[Treatments]) -> Arrays:
+            return self.positivity.judge(take(summary, subjects), courses, times, unit)
+
+        estimate = self.strategy.answer(self.ensemble, Question(decision, plans, times, judge, encode))
+        return Answer(self.ensemble, self.calibration, decision, plans, times, self.horizon_in(unit), *estimate)
 
 
-def pooled(after: Queries) -> Float[np.ndarray, " after"]:
+def _pooled(after: Queries) -> Float[np.ndarray, " after"]:
     """The times to forecast everyone at. A forecast ignores the other times, so each subject can then keep its own."""
     return after if after.ndim == 1 else np.unique(after[~np.isnan(after)])
 
 
-def _encode_among(encode: Encode, among: np.ndarray, positions: np.ndarray, history: Cohort) -> list[State]:
+def _encode_among(encode: Encode, among: np.ndarray, positions: np.ndarray, history: Cohort) -> States:
     return encode(among[positions], history)
 
 
@@ -153,11 +162,7 @@ def named(plans: Mapping[str, Plans] | Plan | None) -> Mapping[str, Plans]:
     return plans
 
 
-def require_cohort(cohort: object, takes_graph: bool = False) -> None:
+def require_cohort(cohort: object) -> Cohort:
     if not isinstance(cohort, Cohort):
         raise DataError(f"Expected a Cohort, but got a {type(cohort).__name__}. Read it with cdeite.read_events first.")
-    if cohort.graph is not None and not takes_graph:
-        raise DataError(
-            "This cohort has a graph, which would be ignored here. Only CFGODE, CAGODE and heads.GraphCoupling use "
-            "one; to treat subjects as independent, pass cohort.with_graph(None)."
-        )
+    return cohort

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float
-from scipy.special import expit, logit
 
 from cdeite.diagnostics.calibration import Calibration, gaussian_width
 from cdeite.diagnostics.positivity import THRESHOLD
+from cdeite.likelihoods.gaussian import as_parameters, gaussians
+from cdeite.likelihoods.mixtures import LEVELS
+from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import Forecast
-from cdeite.strategies.fixed_plans import join
-from cdeite.strategies.gformula import joined
+from cdeite.strategies.base import Arrays, joined
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
@@ -27,16 +28,9 @@ from irregular_data.scaling import Scaling
 from irregular_data.variables import dosed
 
 DIMENSIONS = ("subject", "plan", "after", "outcome")
-UNSURE = 0.5  # Doubt about a mean is a flag beyond this share of the outcome's spread in the cohort.
+UNSURE = 0.5  # The standard error of a mean is a flag beyond this share of the outcome's spread in the cohort.
 Table = Float[np.ndarray, "subjects plans after outcomes"]
 Queries = Float[np.ndarray, "*subjects after"]  # Times for all, or a row for each subject, padded with NaN.
-
-
-def around_chance(chance: np.ndarray, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An interval that is even in log odds, and so stays between 0 and 1."""
-    inside = chance.clip(1e-12, 1 - 1e-12)
-    reach = reach / (inside * (1 - inside))
-    return np.minimum(expit(logit(inside) - reach), chance), np.maximum(expit(logit(inside) + reach), chance)
 
 
 def weakest(support: np.ndarray, reason: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
@@ -52,15 +46,15 @@ def require_level(level: object) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Answer:
-    scaling: Scaling
+    ensemble: Ensemble
+    calibration: Calibration
     decision: Decision
     plans: Mapping[str, Plans]
     after: Queries
     horizon: float
     forecast: Forecast
-    scores: dict[str, np.ndarray]  # For each reason to doubt: (subjects, plans, after), or what broadcasts to it.
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # From rollouts: each "dose" and "fate".
-    events: Sequence[str] = ()
+    scores: Arrays  # For each reason to flag a forecast. They may only broadcast to its shape.
+    extras: Arrays  # As in `Estimate`.
     # Flags that leave the score alone, since they depend on the other times asked, and the score must not.
     slips: dict[str, np.ndarray] = field(default_factory=dict)
     # Where the question has no answer.
@@ -69,9 +63,13 @@ class Answer:
     @classmethod
     def join(cls, parts: Sequence[Answer], decision: Decision, after: Queries) -> Answer:
         """The answers for runs of the decision's subjects, as one."""
-        forecast, extras = join([part.forecast for part in parts], -4), joined([part.extras for part in parts])
+        forecast, extras = Forecast.join([part.forecast for part in parts], -4), joined([part.extras for part in parts])
         scores = joined([part.scores for part in parts])
         return replace(parts[0], decision=decision, after=after, forecast=forecast, scores=scores, extras=extras)
+
+    @property
+    def events(self) -> list[str]:
+        return self.ensemble.regression.events
 
     @property
     def times(self) -> Float[np.ndarray, "subjects after"]:
@@ -99,51 +97,39 @@ class Answer:
         extras = {name: np.where(void.T[:, None], np.nan, extra.T).T for name, extra in self.extras.items()}
         return replace(self, forecast=forecast, extras=extras, void=void)
 
-    def prediction(self, level: float, calibration: Calibration) -> xr.Dataset:
-        mean, centre, variance, _ = self.forecast
-        reach = self.width(level, calibration) * np.sqrt(variance)
-        mean_lower, mean_upper = self._around(mean, mean_reach := gaussian_width(level) * self._doubt)
-        support, reason = self.flags
-        values = {
-            "mean": self._feasible(mean),
-            "lower": self._feasible(self._in_units(centre - reach)),
-            "upper": self._feasible(self._in_units(centre + reach)),
-            "mean_lower": self._feasible(mean_lower),
-            "mean_upper": self._feasible(mean_upper),
-            "support": support,
-            "flagged": reason != "",
-            "reason": reason,
-        }
-        if self.extras and any(binary := self._binary):
-            tail = (1 - level) / 2
-            bounds = (1.0 * (mean >= 1 - tail), 1.0 * (mean > tail), *around_chance(mean, mean_reach))
-            for name, bound in zip(("lower", "upper", "mean_lower", "mean_upper"), bounds, strict=True):
-                values[name] = np.where(binary & np.isfinite(mean), bound, values[name])
+    def prediction(self, level: float) -> xr.Dataset:
+        reach, intervals = gaussian_width(level) * self._standard_error, []
+        for index, likelihood in enumerate(self.ensemble.likelihoods):
+            intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
+        mean_lower, mean_upper = self._feasible(np.stack(intervals, -1))
+        (lower, upper), (support, reason) = self._feasible(self._quantiles(level)), self.flags
+        values = {"mean": self._mean, "lower": lower, "upper": upper, "mean_lower": mean_lower, "mean_upper": mean_upper}
+        values |= {"support": support, "flagged": reason != "", "reason": reason}
         shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan) and not plan.adaptive}
         doses = {str(name): self._doses(plan) for name, plan in shared.items()}
         bases = {str(name): plan.base for name, plan in shared.items()}
         result = self.dataset(values, DIMENSIONS, level, doses=json.dumps(doses), bases=json.dumps(bases))
         if self.events:
-            result["event_free"] = (DIMENSIONS[:3], self.extras["fate"][..., 0, -2])
+            result["event_free"] = (DIMENSIONS[:3], self.extras["event_free"][..., 0])
         if any(map(is_adaptive, self.plans.values())):
             result.coords["treatment"] = self.dosed
             result["dose"] = ((*DIMENSIONS[:3], "treatment"), self.extras["dose"])
         return result
 
-    def width(self, level: float, calibration: Calibration) -> Table:
+    def width(self, level: float) -> Table:
         """A measurement interval's half-width in standard deviations."""
         decision, until, times = self.decision, np.nanmax(self.after), self.times[:, None]
         first = [decision.first_change(split(decision, plan, until)[0]) for plan in self.plans.values()]
         changed = np.stack(first, 1)[..., None] < times
         if self.extras:  # What a rule changes shows only in the simulated doses.
-            columns = [self.scaling.positions[name] for name in self.dosed]
+            columns = [self.ensemble.layout.scaling.positions[name] for name in self.dosed]
             steady = np.nan_to_num(decision.running[:, None, None, columns]) * times[..., None]
             changed |= ~np.isclose(self.extras["dose"], steady, atol=0).all(-1)
-        return calibration.width(level, np.nan_to_num(times) / self.horizon, changed)
+        return self.calibration.width(level, np.nan_to_num(times) / self.horizon, changed)
 
     @property
     def dosed(self) -> list[str]:
-        return list(dosed(self.scaling.variables))
+        return list(dosed(self.decision.cohort.variables))
 
     def effect(self, level: float) -> xr.Dataset:
         """The first plan minus the second."""
@@ -159,28 +145,28 @@ class Answer:
 
     @property
     def survival_gain(self) -> Float[np.ndarray, "subjects after"]:
-        return np.subtract(*self.extras["fate"][..., 0, -2].swapaxes(0, 1))
+        return np.subtract(*self.extras["event_free"][..., 0].swapaxes(0, 1))
 
     @cached_property
-    def _doubt(self) -> Table:
+    def _standard_error(self) -> Table:
         return np.sqrt(np.square(self.forecast.deviations).sum(0))
 
     @property
     def contrast(self) -> tuple[np.ndarray, np.ndarray]:
         """The first plan's means minus the second's, and the deviations of that."""
-        mean, deviations = self._feasible(self.forecast.mean), self.forecast.deviations
+        mean, deviations = self._mean, self.forecast.deviations
         return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
 
     @cached_property
     def flags(self) -> tuple[Table, np.ndarray]:
         """The lowest score, and its reason where that is a flag."""
         mean, centre, variance, _ = self.forecast
-        failed = ~np.isfinite(mean + variance + self._doubt)
+        failed = ~np.isfinite(mean + variance + self._standard_error)
         spread = self._in_units(np.maximum(centre, 0) + 0.5) - self._in_units(np.maximum(centre, 0) - 0.5)
-        unsure = np.nan_to_num(1 / (1 + (self._doubt / (UNSURE * spread)).clip(max=1e6) ** 4))
+        unsure = np.nan_to_num(1 / (1 + (self._standard_error / (UNSURE * spread)).clip(max=1e6) ** 4))
         scores = {name: score[..., None] for name, score in self.scores.items()} | {"the solve failed": 1.0 - failed}
         support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
-        # What the data lack explains more than the model's doubt does, so that is named only when it stands alone.
+        # What the data lack explains more than the model's uncertainty does, so that is named only when it stands alone.
         for index, score in enumerate(scores.values()):
             worst[score < support] = index
             support = np.minimum(support, score)
@@ -197,21 +183,29 @@ class Answer:
         return weakest(*self.flags, axis=1)
 
     def _in_units(self, scaled: Table) -> Table:
-        scales = self.scaling.scales[: scaled.shape[-1]]
+        scales = self.ensemble.layout.scaling.scales[: scaled.shape[-1]]
         return np.stack([scale.invert(scaled[..., index]) for index, scale in enumerate(scales)], -1)
 
-    def _around(self, mean: Table, reach: Table) -> tuple[Table, Table]:
-        in_logs = [scale.shift is not None for scale in self.scaling.scales[: mean.shape[-1]]]
-        with np.errstate(all="ignore"):
-            ratio = np.exp(np.minimum(reach / np.maximum(mean, 1e-300), 20))
-            return np.where(in_logs, mean / ratio, mean - reach), np.where(in_logs, mean * ratio, mean + reach)
+    def _quantiles(self, level: float) -> Float[np.ndarray, "2 subjects plans after outcomes"]:
+        """The bounds of an interval for a measurement. A Gaussian's are widened as held-out errors showed."""
+        parameters, tail = as_parameters(self.forecast.centre, self.forecast.variance), (1 - level) / 2
+        parameters[..., 1] += np.log(np.maximum(self.width(level) / gaussian_width(level), 1e-300))
+        levels = np.array([tail, 1 - tail])
+        bounds = [
+            gaussian.quantile(parameters[..., index, :], levels[:, None, None, None])
+            for index, gaussian in enumerate(gaussians(self.ensemble.layout))
+        ]
+        for place, outcome in enumerate(self.ensemble.regression.outcomes):
+            own = self.extras["quantiles"][..., place, abs(LEVELS - levels[:, None]).argmin(1)]
+            bounds[outcome] = np.where(np.isnan(self._mean[..., outcome]), np.nan, np.moveaxis(own, -1, 0))
+        return np.stack(bounds, -1)
 
-    @property
-    def _binary(self) -> list[bool]:
-        return [variable.kind == "binary" for variable in self.scaling.variables if variable.role == "outcome"]
+    @cached_property
+    def _mean(self) -> Table:
+        return self._feasible(self.forecast.mean)
 
-    def _feasible(self, values: Table) -> Table:
-        return np.where(self._binary, values.clip(0, 1), values)
+    def _feasible(self, values: Float[np.ndarray, "*rows outcomes"]) -> Float[np.ndarray, "*rows outcomes"]:
+        return values.clip(*np.transpose([likelihood.bounds for likelihood in self.ensemble.likelihoods]))
 
     def _doses(self, plan: Plan) -> list[tuple[float, str, float | str]]:
         variables, until = self.decision.cohort.variables, np.nanmax(self.after)

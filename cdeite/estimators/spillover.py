@@ -9,13 +9,12 @@ from cdeite.estimators.averages import average_effect
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.results import require_level
 from cdeite.models.forecast import Forecast
-from cdeite.strategies.graph import Coupled
+from cdeite.strategies.graph import OnGraph
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options
 
-WORLDS = [("plan", "plan"), ("plan", "versus"), ("versus", "versus")]  # What a subject follows, and the others.
-CONTRASTS = {"direct": [1, 2], "spillover": [0, 1], "total": [0, 2]}
+CONTRASTS = {"direct": [1, 2], "spillover": [0, 1], "total": [0, 2]}  # Of: everyone treated, one alone, and nobody.
 
 
 @lists_options
@@ -35,11 +34,25 @@ def graph_effects(
     "direct" is this subject alone on `plan`, minus everyone on `versus`. "spillover" is everyone on `plan`, minus
     this subject alone on it. "total" is their sum. So that one forecast serves all subjects, the echo of a
     subject's own treatment, out to its neighbours' outcomes and back, is counted as spillover.
+
+    Args:
+        model: A fitted estimator that couples subjects.
+        cohort, plan, versus, at, after, level: As for `Estimator.effect`.
+        average: Average each effect over the subjects.
+
+    Returns:
+        The variables of `effect` or of `average_effect`, over "direct", "spillover" and "total".
+
+    Example:
+        >>> linked = cdeite.datasets.vaccination(12)
+        >>> coupled = cdeite.CFGODE(horizon=2, epochs=1, networks=2).fit(linked.cohort)
+        >>> effects = cdeite.graph_effects(coupled, linked.cohort, linked.plans["once"], versus=Plan(), at=5, after=1)
     """
     require_level(level)
-    if not isinstance(model, Estimator) or not isinstance(model.fitted, Coupled):
+    if not isinstance(model, Estimator) or not isinstance(model.fitted.strategy, OnGraph):
         raise DataError(f"{model!r:.200} knows no graph. Fit CFGODE or CAGODE, or add heads.GraphCoupling().")
-    answer, results = model.fitted.cross(cohort, at, after, {"plan": plan, "versus": versus}, WORLDS), []
+    fitted = replace(model.fitted, strategy=replace(model.fitted.strategy, others={"alone": "nobody"}))
+    answer, results = fitted.answer(cohort, at, after, {"everyone": plan, "alone": plan, "nobody": versus}), []
     for worlds in CONTRASTS.values():
         scores, slips = (
             {reason: score[:, worlds] if score.shape[1] > 1 else score for reason, score in each.items()}

@@ -10,12 +10,12 @@ import xarray as xr
 from cdeite.diagnostics.calibration import gaussian_width
 from cdeite.diagnostics.positivity import grid
 from cdeite.estimators.fitted import Fitted
-from cdeite.estimators.results import DIMENSIONS, around_chance, require_level, weakest
+from cdeite.estimators.results import DIMENSIONS, require_level, weakest
+from cdeite.likelihoods.base import around_probability
+from cdeite.strategies.incidence import Survival
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError
-
-PLACES: dict[str, slice | int] = {"incidence": slice(-2), "event_free": -2, "event_free_time": -1}  # In a fate.
 
 
 def survival(
@@ -37,22 +37,17 @@ def survival(
     answer = fitted.answer(cohort, at, after, plans)
     # Events come between visits too, so the visits' grid does not limit them.
     answer = replace(answer, scores={reason: score for reason, score in answer.scores.items() if reason != grid.REASON})
-    fate, dimensions = answer.extras["fate"], ("subject", "after") if contrast else DIMENSIONS[:3]
-    # Events rest on every outcome's course, so a doubt about any of them counts.
+    dimensions = ("subject", "after") if contrast else DIMENSIONS[:3]
+    # Events rest on every outcome's course, so a flag on any of them counts.
     support, reason = weakest(*(answer.weaker if contrast else answer.flags), axis=-1)
-    if contrast:
-        fate = fate[:, 0] - fate[:, 1]
-    mean = fate[..., 0, :]
-    reach = gaussian_width(level) * np.sqrt(np.square(fate[..., 1:, :] - mean[..., None, :]).mean(-2))
-    bounds = mean - reach, mean + reach
-    if not contrast:
-        most = np.ones(mean.shape)
-        most[..., -1] = np.maximum(answer.times[:, None], 1e-300)
-        bounds = most * around_chance(mean / most, reach / most)
-
-    flags = {"support": support, "flagged": reason != "", "reason": reason}
     values = {}
-    for name, place in PLACES.items():
+    for name in Survival._fields:
+        draws = np.moveaxis(answer.extras[name], 3, 0)
+        mean, *others = draws[:, :, 0] - draws[:, :, 1] if contrast else draws
+        reach = gaussian_width(level) * np.sqrt(np.square(others - mean).mean(0))
+        most = np.maximum(answer.times[:, None], 1e-300) if name == "event_free_time" else np.array(1.0)
+        bounds = (mean - reach, mean + reach) if contrast else most * around_probability(mean / most, reach / most)
         for suffix, table in zip(("", "_lower", "_upper"), (mean, *bounds), strict=True):
-            values[name + suffix] = ((*dimensions, "event") if name == "incidence" else dimensions, table[..., place])
+            values[name + suffix] = ((*dimensions, "event")[: table.ndim], table)
+    flags = {"support": support, "flagged": reason != "", "reason": reason}
     return answer.dataset(flags, dimensions, level).assign(values).assign_coords(event=fitted.events)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.heads.base import Head, require_between
+from cdeite.heads.base import Head
+from cdeite.parts import require_between
 from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.likelihoods.point_process import PointProcess, Process
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
-from cdeite.models.filter import Network
+from cdeite.models.base import SequenceModel
 
 
 def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:
@@ -38,6 +39,9 @@ class Balancing(Head):
 
     Args:
         strength: What the reversed gradient's factor rises to, from 0 at the start of training.
+
+    Example:
+        >>> estimator = cdeite.Estimator(heads=[cdeite.heads.Balancing(strength=0.5)], horizon=6)
     """
 
     pace = 0.5  # At the full rate the encoder and its adversary can run away together.
@@ -48,10 +52,10 @@ class Balancing(Head):
         require_between(0, math.inf, strength=self.strength)
 
     def prepare(self, data: TrainingData) -> None:
-        self.process = Process.of(treatments, data)
+        self.process = Process.of(treatments, data.layout, data.select(data.sample))
 
-    def build(self, network: Network) -> nn.Module:
-        return PointProcess(self.process, network.hidden, charted=False)
+    def build(self, network: SequenceModel) -> nn.Module:
+        return PointProcess(self.process, network.hidden, reads_chart=False)
 
     def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
         states = reverse_gradient(batch.knots, self.strength * ramp(batch.progress))

@@ -10,7 +10,11 @@ class GComputation(Head):
     """Learn only each next measurement, and forecast by rolling that model forward under the plan.
 
     Args:
-        linear: Also fit the linear path, and blend it with the networks by their held-out errors.
+        linear: Also fit a linear state space model, and blend it with the networks by their held-out errors.
+
+    Example:
+        >>> estimator = cdeite.Estimator(cdeite.encoders.PathCDE(), [cdeite.heads.GComputation()], horizon=6)
     """
 
+    strategy = "g-formula"
     linear: bool = True

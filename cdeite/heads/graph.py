@@ -2,18 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from numbers import Integral
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.balancing import Balancing, ramp, reverse_gradient
-from cdeite.heads.base import Head, require_between
+from cdeite.heads.base import Head
+from cdeite.parts import require_between, require_whole
 from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
-from cdeite.models.filter import Network
+from cdeite.models.base import SequenceModel
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph
@@ -28,14 +28,17 @@ class GraphCoupling(Head):
         sweeps: How often a forecast is solved, each time under the neighbours' outcomes from the time before.
             A treatment's effect travels at most this many edges.
         evolving: Whether the edges may change in time.
+
+    Example:
+        >>> estimator = cdeite.SCIPNet(horizon=6, heads=[cdeite.heads.GraphCoupling()])
     """
 
+    strategy = "graph"
     sweeps: int = 4
     evolving: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sweeps, Integral) or self.sweeps < 1:
-            raise DataError(f"sweeps={self.sweeps!r} must be a whole number of at least 1.")
+        require_whole(1, sweeps=self.sweeps)
 
     def graph_of(self, cohort: Cohort) -> Graph:
         if cohort.graph is None:
@@ -53,6 +56,9 @@ class InterferenceBalancing(Head):
 
     Args:
         strength: What the reversed gradient's factor rises to, from 0 at the start of training.
+
+    Example:
+        >>> estimator = cdeite.CFGODE(horizon=6, heads=[cdeite.heads.InterferenceBalancing()])
     """
 
     pace = Balancing.pace
@@ -67,7 +73,7 @@ class InterferenceBalancing(Head):
             raise DataError("InterferenceBalancing needs neighbours with a treatment. Add heads.GraphCoupling().")
         self.layout = data.layout
 
-    def build(self, network: Network) -> nn.Module:
+    def build(self, network: SequenceModel) -> nn.Module:
         kinds = [variable.relays for variable in self.layout.scaling.variables if variable.role == "treatment"]
         first = nn.Linear(network.hidden + kinds.count(None), network.hidden)
         return nn.Sequential(first, nn.SiLU(), nn.Linear(network.hidden, kinds.count("treatment")))

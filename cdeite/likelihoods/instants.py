@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cdeite.recurrences import latest_readings
 from irregular_data.layout import Layout
 from irregular_data.variables import Role
 from solvers.control import Control, offsets_of
 from solvers.schedule import Kind
-
-LATEST_LIMIT = 5.0  # In standard units, so that an artefact cannot set an intensity.
 
 
 class Instants:
@@ -29,7 +29,7 @@ class Instants:
         self.lane, self.time = torch.cat([lanes, control.lane])[arrival], control.knots[arrival]
         self.is_first = arrival < len(control)
         self.is_last = self.is_first.roll(-1)
-        self.inputs = self._at_knots(control.inputs)[arrival]  # Those held on the way here.
+        self.inputs = pad(control.inputs, (0, 0, len(control), 0))[arrival]  # Those held on the way here.
         # An intensity reads the knot that the flow left, and a decision the knot after this instant's readings.
         self.departure = torch.cat([lanes, control.previous[flows]])[order]
         self.is_dose = ~is_flow & (control.moves.offsets.diff() > 0)
@@ -48,16 +48,7 @@ class Instants:
 
     @cached_property
     def latest(self) -> Float[Tensor, "knots variables"]:
-        """Each variable's last reading, or 0 before its first."""
-        control = self.control
-        steps = torch.arange(control.steps, device=self.lane.device)[:, None]
-        last = torch.where(self.readings.isnan(), -1, steps).cummax(0).values
-        is_own = last >= control.offsets[control.lane, None]
-        values = torch.where(is_own, self.readings.gather(0, last.clamp(min=0)), 0.0)
-        return self._at_knots(values.clamp(-LATEST_LIMIT, LATEST_LIMIT))
-
-    def _at_knots(self, by_step: Float[Tensor, "steps columns"]) -> Float[Tensor, "knots columns"]:
-        return torch.cat([by_step.new_zeros(len(self.control), by_step.shape[1]), by_step])
+        return latest_readings(self.control)
 
 
 class Occurrences(NamedTuple):

@@ -12,55 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, one_hot, silu
 
+from cdeite.grid import Grid
 from cdeite.likelihoods.instants import Instants, Occurrences
-from cdeite.models.data import TrainingData
-from irregular_data.layout import Layout
+from irregular_layout import Layout
+from solvers.control import Control
 
 Reader = Callable[[Layout, Instants], Occurrences]
-Times = Float[Tensor, " rows"]
 
 BINS = 12  # A continuous dose has a density that is constant within each of this many quantile bins.
 WIDTH = 32
 MOST_LOG_RATE = 12.0
-ON_GRID, TOLERANCE = 0.99, 1e-4  # The share of events that must keep to a grid, and how closely, in its spacings.
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The multiples of `spacing` from each record's start. A spacing of 0 is continuous time."""
-
-    spacing: float = 0.0
-
-    @classmethod
-    def of(cls, lane: Int[Tensor, " rows"], time: Times) -> Grid:
-        """The grid that these events keep to, if there is one."""
-        gaps = torch.cat([time[:1], torch.where(lane.diff() == 0, time.diff(), time[1:])])
-        if not (gaps > 0).any():
-            return cls()
-        grid = cls(float(np.quantile(gaps[gaps > 0].numpy(), 1 - ON_GRID, method="inverted_cdf")))
-        return grid if grid.holds(time).double().mean() >= ON_GRID else cls()
-
-    def holds(self, time: Times) -> Bool[Tensor, " rows"]:
-        if not self.spacing:
-            return torch.ones_like(time, dtype=torch.bool)
-        return (time / self.spacing - (time / self.spacing).round()).abs() < TOLERANCE
-
-    def exposure(self, start: Times, stop: Times) -> Times:
-        """The time at risk strictly between these times."""
-        if not self.spacing:
-            return stop - start
-        points = (stop / self.spacing - TOLERANCE).floor() - (start / self.spacing + TOLERANCE).floor()
-        return self.spacing * points.clamp(min=0)
-
-    def log_intensity(self, log_rate: Tensor) -> Tensor:
-        """Events per unit time. On a grid that is the chance of one, over the spacing."""
-        if not self.spacing:
-            return log_rate
-        return (-torch.expm1(-log_rate.exp() * self.spacing) / self.spacing).log()
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +39,11 @@ class Process:
     average: Float[Tensor, "kinds 2+bins"]  # The log rate, the log odds at an atom, and each bin's log share.
 
     @classmethod
-    def of(cls, read: Reader, data: TrainingData) -> Process:
-        instants = Instants(data.select(data.sample))
-        happened, mark, triggers, is_trial = read(data.layout, instants)
+    def of(cls, read: Reader, layout: Layout, records: Control) -> Process:
+        instants = Instants(records)
+        happened, mark, triggers, is_trial = read(layout, instants)
         grid = Grid.of(instants.lane[happened.any(1)], instants.time[happened.any(1)])
-        most = max(BINS, *(len(variable.categories) for variable in data.layout.scaling.variables))
+        most = max(BINS, *(len(variable.categories) for variable in layout.scaling.variables))
         edges = torch.full((happened.shape[1], most + 1), torch.inf)
         for kind, row in enumerate(edges):
             own = _edges(mark[happened[:, kind], kind].numpy(), most)
@@ -89,7 +54,7 @@ class Process:
         rate = ((happened & ~is_atom).sum(0) + 0.5) / (instants.time[instants.is_last].sum().float() + 1)
         odds = ((happened & is_atom).sum(0) + 0.5) / ((~happened & is_atom).sum(0) + 0.5)
         average = torch.column_stack([rate, odds, counts / counts.sum(1, keepdim=True)]).log()
-        return cls(read, data.layout, grid, edges, average)
+        return cls(read, layout, grid, edges, average)
 
 
 def _edges(marks: np.ndarray, most: int) -> np.ndarray:
@@ -105,7 +70,9 @@ def _bin(edges: Float[Tensor, "kinds bins"], mark: Float[Tensor, "rows kinds"]) 
     return (mark[..., None] > edges).sum(-1)
 
 
-class Likelihood(NamedTuple):
+class ProcessFit(NamedTuple):
+    """The terms of the log likelihood at each instant."""
+
     rate: Float[Tensor, " instants"]  # Of any event, on the way to each instant.
     exposure: Float[Tensor, " instants"]
     log_density: Float[Tensor, " instants"]  # Of what happened at the instant itself.
@@ -117,16 +84,16 @@ class Likelihood(NamedTuple):
 
 
 class PointProcess(nn.Module):
-    """Reads the state and the running treatments. With `charted`, also the clock and the latest readings."""
+    """Reads the state and the running treatments. With `reads_chart`, also the clock and the latest readings."""
 
     edges: Tensor
     average: Tensor
 
-    def __init__(self, process: Process, hidden: int, charted: bool) -> None:
+    def __init__(self, process: Process, hidden: int, reads_chart: bool) -> None:
         super().__init__()
-        self.process, self.charted = process, charted
+        self.process, self.reads_chart = process, reads_chart
         layout, kinds = process.layout, len(process.edges)
-        features = hidden + layout.inputs + charted * (layout.static + layout.readings + 1)
+        features = hidden + layout.inputs + reads_chart * (layout.static + layout.readings + 1)
         self.first = nn.Linear(features, WIDTH)
         self.last = nn.Parameter(torch.zeros(features + WIDTH, *process.average.shape))
         self.bias = nn.Parameter(torch.zeros(process.average.numel()))
@@ -134,7 +101,7 @@ class PointProcess(nn.Module):
         self.register_buffer("edges", process.edges.clone())
         self.register_buffer("average", process.average.clone())
 
-    def forward(self, instants: Instants, states: Float[Tensor, "knots hidden"]) -> Likelihood:
+    def forward(self, instants: Instants, states: Float[Tensor, "knots hidden"]) -> ProcessFit:
         grid, everywhere = self.process.grid, torch.arange(len(instants), device=states.device)
         happened, mark, triggers, is_trial = self.process.read(self.process.layout, instants)
         log_rate = self._read(instants, states, instants.departure, everywhere, slice(1))[..., 0]
@@ -152,14 +119,14 @@ class PointProcess(nn.Module):
             log_density = log_density.index_add(0, rows, happened[rows] * log_mark)
         counts = happened | (is_trial & grid.holds(instants.time))[:, None]
         exposure = grid.exposure(instants.control.knots[instants.departure], instants.time).to(states.dtype)
-        return Likelihood(rate.sum(1), exposure, (log_density * counts).sum(1), log_intensity)
+        return ProcessFit(rate.sum(1), exposure, (log_density * counts).sum(1), log_intensity)
 
     def _read(
         self, instants: Instants, states: Tensor, knots: Int[Tensor, " instants"], rows: Tensor, outputs: slice
     ) -> Float[Tensor, "rows kinds outputs"]:
         knots = knots.index_select(0, rows)
         parts = [states.index_select(0, knots), instants.inputs.index_select(0, rows)]
-        if self.charted:
+        if self.reads_chart:
             clock = instants.control.knots[knots, None].to(states.dtype).log1p()
             parts += [instants.control.static[instants.lane[rows]], instants.latest.index_select(0, knots), clock]
         return self.outputs(torch.cat(parts, 1), outputs)

@@ -1,41 +1,37 @@
-"""The luck of each simulated course. It is the same for every subject and plan, and a longer future only extends it."""
-
-from typing import NamedTuple
+"""Common random numbers: the same for every subject and plan, and only extended by a longer future."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
+from scipy.linalg import hadamard
 from scipy.special import ndtri
 
-from cdeite.likelihoods.visits import GAPS, PATTERNS, Visits
+BLOCK = 64  # Visits that are drawn at a time.
+Noise = Float[np.ndarray, "draws block readings"]
 
-DRAWS = 32
+
+def stratified(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, "draws *shape"]:
+    """Uniform numbers, of which each equal part of the unit interval gets one draw."""
+    return (random.random((draws, *shape)).argsort(0) + random.random((draws, *shape))) / draws
 
 
-def uniforms(key: list[int], size: int, mirrored: bool = True) -> Float[np.ndarray, "draws size"]:
-    """Evenly spread over the draws, which come in pairs that mirror each other or else agree."""
-    random, half = np.random.default_rng(key), DRAWS // 2
-    ranks = random.random((half, size)).argsort(0)
-    if not mirrored:
-        return np.tile((ranks + random.random((half, size))) / half, (2, 1))
-    first = 0.5 + random.choice([-1, 1], (half, size)) * (ranks + 0.5) / DRAWS
+def antithetic(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, "draws *shape"]:
+    """Evenly spread uniform numbers. The second half of the draws mirrors the first."""
+    size = (draws // 2, *shape)
+    first = 0.5 + random.choice([-1, 1], size) * (random.random(size).argsort(0) + 0.5) / draws
     return np.concatenate([first, 1 - first])
 
 
-class Rounds(NamedTuple):
-    """Each draw's visits, in the model's time."""
+def normal_noise(random: np.random.Generator, draws: int, readings: int) -> Noise:
+    """Antithetic, and with the tails that a rule's threshold needs."""
+    noise = ndtri(antithetic(random, draws, BLOCK, readings))
+    return noise / noise.std(0)
 
-    time: Float[np.ndarray, "draws visits"]
-    seen: Bool[np.ndarray, "draws visits readings"]
-    noise: Float[np.ndarray, "draws visits readings"]
 
-    @classmethod
-    def draw(cls, visits: Visits, end: float, seed: int) -> "Rounds":
-        gaps, patterns, mixing = (buffer.cpu().numpy() for buffer in (visits.gaps, visits.patterns, visits.mixing))
-        time = np.zeros(DRAWS)
-        rows: list[tuple[np.ndarray, ...]] = []
-        while time.min() <= end * 1.001:
-            timing, choosing = uniforms([seed, len(rows), 0], 2, mirrored=False).T
-            noise = ndtri(uniforms([seed, len(rows), 1], len(mixing)))
-            time = time + gaps[(timing * GAPS).astype(int)]
-            rows.append((time, patterns[(choosing * PATTERNS).astype(int)], noise / noise.std(0) @ mixing))
-        return cls(*(np.stack(part, 1) for part in zip(*rows, strict=True)))
+def orthogonal_signs(random: np.random.Generator, draws: int, readings: int) -> Noise:
+    """Antithetic, ±1, and orthogonal between nearby visits, so that very few draws get a variance right."""
+    pairs = draws // 2
+    block, place = np.divmod(np.arange(BLOCK), pairs)
+    signs = random.choice([-1, 1], (pairs, BLOCK, readings))[:, block] * hadamard(pairs)[:, place, None]
+    # Flips that all pairs share keep them orthogonal, and break up the runs that a real record never has.
+    signs *= random.choice([-1, 1], (BLOCK, readings))
+    return np.concatenate([signs, -signs])

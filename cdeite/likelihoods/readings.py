@@ -1,4 +1,4 @@
-"""Simulated readings that a chart could hold. Hazards and rules never saw a ventilator at 0.4, or half a rhythm."""
+"""Draw readings that a record could hold. A flag of 0.4 or half a category would mislead hazards and rules."""
 
 import numpy as np
 from jaxtyping import Float

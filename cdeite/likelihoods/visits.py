@@ -1,19 +1,39 @@
 """When and what gets measured, learned from a cohort, and futures drawn from that."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from jaxtyping import Float
-from scipy.linalg import hadamard
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from cdeite.models.forecast import Future
+from cdeite.likelihoods.random_numbers import BLOCK, Noise, stratified
 from irregular_data.cohort import offsets_of, spans
+from irregular_data.errors import DataError
 from solvers.control import Control
 from solvers.schedule import Events, Kind
 
 GAPS, PATTERNS = 64, 64
 BURST = 0.05  # Of the usual gap.
 DIGITS = 9  # Times that agree this far are one time, so that round-off never reorders a visit and a dose.
+
+
+class Schedule(NamedTuple):
+    """Each draw's visits, in the model's time: which variables they read, and with what standard noise."""
+
+    time: Float[np.ndarray, "draws visits"]
+    seen: Bool[np.ndarray, "draws visits readings"]
+    noise: Float[np.ndarray, "draws visits readings"]
+
+    def among(self, treatments: Events, end: Float[np.ndarray, " lanes"]) -> Events:
+        """Each lane's treatments with the visits among them, one draw after another. Readings hold the noise."""
+        parts = []
+        for time, seen, noise in zip(*self, strict=True):
+            visit, variable = seen.nonzero()
+            parts.append(_merge(treatments, end, time[visit].round(DIGITS), variable, noise[seen]))
+        offsets, *columns = zip(*parts, strict=True)
+        return Events(offsets_of(np.concatenate([np.diff(one) for one in offsets])), *map(np.concatenate, columns))
 
 
 class Visits(nn.Module):
@@ -29,21 +49,21 @@ class Visits(nn.Module):
 
     def __init__(self, variables: int) -> None:
         super().__init__()
-        self.register_buffer("gaps", torch.ones(GAPS, dtype=torch.float64))
+        self.register_buffer("gaps", torch.full((GAPS,), torch.nan, dtype=torch.float64))
         self.register_buffer("patterns", torch.ones(PATTERNS, variables, dtype=torch.bool))
         self.register_buffer("mixing", torch.eye(variables, dtype=torch.float64))
 
-    def learn(self, control: Control, surprises: Float[Tensor, " readings"]) -> None:
-        """`surprises` are the control's readings, standardised by what the model expected."""
+    def learn(self, control: Control, innovations: Float[Tensor, " readings"]) -> None:
+        """`innovations` are the control's readings, standardised by what a model expected of them."""
         steps, visit = control.readings.step.unique_consecutive(return_inverse=True)
         table = torch.full((len(steps), control.variables), torch.nan, dtype=torch.float64)
-        table[visit, control.readings.channel.long()] = surprises.cpu().double().nan_to_num().clamp(-4, 4)
+        table[visit, control.readings.channel.long()] = innovations.cpu().double().nan_to_num().clamp(-4, 4)
         seen, table = ~table.isnan(), table.nan_to_num()
         gaps = control.clock[steps].diff()[control.lane[steps].diff() == 0]
         if (in_burst := gaps < BURST).double().mean() > 0.25:  # A burst is simulated as one visit.
             gaps = gaps[~in_burst]
-        if (gaps > 0).any():
-            self.gaps.copy_(torch.from_numpy(_evenly(gaps[gaps > 0].sort().values.numpy(), GAPS)))
+        gaps = gaps[gaps > 0] if (gaps > 0).any() else torch.ones(1)
+        self.gaps.copy_(torch.from_numpy(_evenly(gaps.sort().values.numpy(), GAPS)))
         patterns, counts = np.unique(seen.numpy(), axis=0, return_counts=True)
         self.patterns.copy_(torch.from_numpy(patterns[_evenly(np.arange(len(counts)).repeat(counts), PATTERNS)]))
         # Shrink towards independence for pairs seldom read together.
@@ -53,39 +73,29 @@ class Visits(nn.Module):
         root = vectors * values.clamp(min=0).sqrt() @ vectors.T
         self.mixing.copy_(root / root.norm(dim=0))
 
-    def simulate(self, future: Future, draws: int, seed: int) -> Events:
-        """Each lane's treatments with simulated visits among them, draw by draw, in antithetic pairs.
-
-        A draw is the same for every subject and plan, and a longer future only extends it. Its noise is plus
-        or minus one, orthogonal between nearby visits, so that few draws get the spread right, and a skewed mean too.
-        """
-        gaps, patterns, mixing = (buffer.cpu().numpy() for buffer in (self.gaps, self.patterns, self.mixing))
-        parts, pairs = [], draws // 2
-        for pair in range(pairs):
-            timing, choosing, noise = (np.random.default_rng([seed, pair, stream]) for stream in range(3))
-            times = np.zeros(1)
-            while times[-1] < future.end.max():
-                times = np.append(times, times[-1] + gaps[timing.integers(GAPS, size=64)].cumsum())
-            seen = patterns[(choosing.random(len(times) - 1) * PATTERNS).astype(int)]
-            visit, variable = seen.nonzero()
-            block, place = np.divmod(np.arange(len(seen)), pairs)
-            signs = np.sign(noise.normal(size=seen.shape))[block] * hadamard(pairs)[pair, place, None]
-            # Flips that all pairs share keep them orthogonal, and break up the runs that a real record never has.
-            signs *= np.sign(np.random.default_rng([seed, pairs]).normal(size=seen.shape))
-            merged = _merge(future, times[1:][visit].round(DIGITS), variable, (signs @ mixing)[seen])
-            parts += [merged, merged._replace(value=np.where(merged.kind == Kind.READING, -merged.value, merged.value))]
-        counts = np.concatenate([np.diff(part.offsets) for part in parts])
-        return Events(offsets_of(counts), *(np.concatenate([part[index] for part in parts]) for index in range(1, 5)))
+    def draw(
+        self, end: float, draws: int, seed: int, noise: Callable[[np.random.Generator, int, int], Noise]
+    ) -> Schedule:
+        """Visits until past `end`. Each draw has an antithetic twin, with the same visits and the opposite noise."""
+        gaps, patterns, mixing = (buffer.numpy() for buffer in (self.gaps, self.patterns, self.mixing))
+        if np.isnan(gaps).any():
+            raise DataError("This file holds no model of visits, which rules need. Fit the estimator again.")
+        random, time, blocks = np.random.default_rng(seed), np.zeros((draws, 1)), []
+        while time[:, -1].min() <= end * 1.001:
+            timing, choosing = (np.tile(stratified(random, draws // 2, BLOCK), (2, 1)) for _ in range(2))
+            time = time[:, -1:] + gaps[(timing * GAPS).astype(int)].cumsum(1)
+            seen = patterns[(choosing * PATTERNS).astype(int)]
+            blocks.append((time, seen, noise(random, draws, len(mixing)) @ mixing))
+        return Schedule(*(np.concatenate(part, 1) for part in zip(*blocks, strict=True)))
 
 
 def _evenly(ranked: np.ndarray, count: int) -> np.ndarray:
     return ranked[((np.arange(count) + 0.5) / count * len(ranked)).astype(int)]
 
 
-def _merge(future: Future, time: np.ndarray, variable: np.ndarray, value: np.ndarray) -> Events:
+def _merge(doses: Events, end: np.ndarray, time: np.ndarray, variable: np.ndarray, value: np.ndarray) -> Events:
     """Readings go before the treatments of their own time."""
-    doses, visits = future.treatments, np.searchsorted(time, future.end)
-    lane = np.repeat(np.arange(len(future)), np.diff(doses.offsets))
+    visits, lane = np.searchsorted(time, end), np.repeat(np.arange(len(end)), np.diff(doses.offsets))
     earlier = offsets_of(visits)
     places = np.arange(len(lane)) + earlier[lane] + np.minimum(np.searchsorted(time, doses.time, "right"), visits[lane])
     is_reading = np.ones(len(lane) + earlier[-1], bool)

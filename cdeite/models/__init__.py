@@ -1,1 +1,6 @@
-"""Forecasters: they carry a state along a history, and forecast from it under a plan."""
+"""How a record becomes a state, and what that state predicts."""
+
+from cdeite.models.base import SequenceModel
+from cdeite.models.filter import Filter
+
+__all__ = ["Filter", "SequenceModel"]

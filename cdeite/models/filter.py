@@ -1,125 +1,174 @@
-"""The neural forecaster: an encoder, which either rolls itself forward or hands over to a decoder."""
+"""Sequence models that follow a differential equation between readings, and jump at each."""
+
+from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.encoders import Encoder
-from cdeite.likelihoods.visits import Visits
-from cdeite.models.forecast import LOG_SCALES, Forecast, Future, State
+from cdeite.likelihoods.gaussian import LOG_SCALES, expectation, log_spreads, reading_loss
+from cdeite.models.base import Emission, SequenceModel
+from cdeite.models.batch import Batch, Targets, rollout_origins, totals
+from cdeite.models.data import Positions, TrainingData
+from cdeite.models.fields import annealing, hold_noise, one_path, prior_drift, relaxing_field, smoothing_jump, with_diffusion
+from cdeite.models.forecast import DRAWS, Forecast, Future, keyed_by_draw
+from cdeite.models.state import State
 from irregular_data.layout import Layout
-from solvers.brownian import Brownian
 from solvers.choice import Solver
 from solvers.control import Control
 from solvers.fields import MLPField
-from solvers.solve import Solution, solve
+from solvers.solve import Solution
 
-DRAWS = 8  # Futures that one network simulates for each subject and plan.
-PRIOR_RATE, PRIOR_NOISE = 0.1, 0.03  # Of an SDE decoder's prior, in the model's time. The posterior has the same noise.
-
-
-class RowByRow(nn.Linear):
-    """BLAS rounds a narrow product by each row's alignment, which would give a plan an effect against itself."""
-
-    def forward(self, rows: Float[Tensor, "batch features"]) -> Float[Tensor, "batch outputs"]:
-        return super().forward(rows) if torch.is_grad_enabled() else (rows[:, None] * self.weight).sum(2) + self.bias
+MOST_NOISE = 0.9  # That an SDE may learn.
+Hidden = Float[Tensor, "lanes hidden"]
 
 
-class Decoder(nn.Module):
-    """A flow driven by the plan alone, and a readout of each outcome's mean and log scale."""
-
-    def __init__(self, layout: Layout, encoder: Encoder, diffusion: bool) -> None:
-        super().__init__()
-        self.field = encoder.field(layout, diffusion)
-        self.weights: pd.DataFrame | None = None  # Those it was trained with. They name subjects, and are not saved.
-        self.direct = RowByRow(encoder.hidden + layout.static, 2 * layout.outcomes)
-        self.learned = nn.Sequential(
-            nn.Linear(encoder.hidden + layout.static, encoder.width),
-            nn.SiLU(),
-            nn.Linear(encoder.width, 2 * layout.outcomes, bias=False),
-        )
-        with torch.no_grad():  # A noise scale that starts at random would give a skewed outcome a wild mean.
-            for layer in (self.direct, self.learned[-1]):
-                layer.get_parameter("weight")[1::2] = 0
-
-    @torch.no_grad()
-    def fix_noise(self) -> None:
-        """Undo what training did to the diffusion. A learned one would cross zero, where the divergence is infinite."""
-        self.field.blocks[-1], self.field.block_bias[-1] = 0, np.arctanh(PRIOR_NOISE)
-
-    def prior(self, z: Float[Tensor, "batch hidden"]) -> Float[Tensor, "batch hidden"]:
-        return -PRIOR_RATE * z
-
-    def expect(
-        self, z: Float[Tensor, "batch hidden"], static: Float[Tensor, "batch static"]
-    ) -> Float[Tensor, "batch outcomes 2"]:
-        both = torch.cat([z, static], 1)
-        return (self.direct(both) + self.learned(both)).unflatten(1, (-1, 2))
+class FilterState(NamedTuple):
+    paths: Float[Tensor, "lanes paths hidden"]  # An SDE has DRAWS of them, and any other model one.
 
 
-class Network(nn.Module):
-    """Without a decoder, a forecast is the g-formula: simulate measurements under the plan, and feed them back."""
+class Filter(SequenceModel):
+    """A state z that flows by `field` between readings, moves by `update` at each, and predicts them by `expect`.
 
-    def __init__(self, layout: Layout, encoder: Encoder, solver: Solver, decoder: Decoder | None, seed: int) -> None:
-        super().__init__()
-        self.layout, self.solver, self.seed, self.hidden = layout, solver, seed, encoder.hidden
-        self.initial = nn.Parameter(torch.zeros(1 + layout.static, encoder.hidden))
-        self.field, self.jump = encoder.field(layout, encoder.diffusion), encoder.jump(layout)
-        self.decoder, self.visits = decoder, Visits(layout.readings)
+    A subclass sets `self.field` to any field that `cdeite.solve` takes, and gives the other two. It then trains with
+    any head and on any solver.
 
-    @property
-    def device(self) -> torch.device:
-        return self.initial.device
+    Args:
+        layout: How the cohort's variables appear in a control.
+        hidden: The size of z.
+        solver: What integrates the field.
+        seed: It sets the model's bootstrap of the persons, and its simulated visits.
 
-    def start(self, static: Float[Tensor, "batch static"]) -> Float[Tensor, "batch hidden"]:
-        return torch.addmm(self.initial[0], static.to(self.device), self.initial[1:])
+    Example:
+        >>> isinstance(model.fitted.ensemble.members[0], cdeite.models.Filter)
+        True
+    """
 
-    def run(self, field: MLPField, z0: Tensor, control: Control, seed: int, **options: Any) -> Solution:
-        """Solve one path per lane. The control's subjects and the seed key its noise, if the field has any."""
-        noise = Brownian(seed) if field.diffusion else None
-        solution = solve(field, z0, control, method=self.solver, noise=noise, throw=False, **options)
-        if noise is None:
-            return solution
-        return replace(solution, **{name: part[0] for name, part in vars(solution).items() if part is not None})
+    field: Any
+    width = 32  # Of the layers in a decoder for it.
+    carried = 0  # How many of z's last units such a decoder holds still.
+    noisy = False  # Whether the field has a diffusion,
+    divergence = 0.0  # the weight of its paths' divergence from the prior,
+    epistemic = False  # and whether their spread counts as uncertainty about the mean.
+
+    def __init__(self, layout: Layout, hidden: int, solver: Solver, seed: int) -> None:
+        super().__init__(layout, hidden, seed)
+        self.solver, self.initial = solver, nn.Parameter(torch.zeros(1 + layout.static, hidden))
+        self.jump: Any = self._jump
+
+    def expect(self, z: Hidden, static: Float[Tensor, "lanes static"]) -> Emission:
+        """The mean and log scale of a reading of each variable."""
+        raise NotImplementedError
+
+    def update(self, z: Hidden, innovations: Float[Tensor, "lanes readings"], seen: Tensor) -> Hidden:
+        """The state after some readings. An innovation is a reading less its mean, and 0 where none is `seen`."""
+        raise NotImplementedError
+
+    def start(self, static: Float[Tensor, "lanes static"]) -> Hidden:
+        return torch.addmm(self.initial[0], static.to(self.initial.device), self.initial[1:])
+
+    def integrate(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
+        return one_path(self.field, z, control, self.solver, seed if self.noisy else None, jump=self.jump, **options)
 
     def advance(self, state: State | None, control: Control) -> State:
-        copies = DRAWS if self.field.diffusion else 1
-        z = self.start(control.static).repeat(copies, 1) if state is None else state[0].transpose(0, 1).flatten(0, 1)
-        if copies > 1:
-            control = _keyed_by_draw(control.repeat(copies), copies, 0)
-        final = self.run(self.field, z, control, self.seed, jump=self.jump).final
-        return (final.unflatten(0, (copies, -1)).transpose(0, 1),)
+        return FilterState(self._advance_paths(state, control))
+
+    def emit(self, state: State, static: Float[Tensor, "lanes static"]) -> Emission:
+        z, paths = state.paths.flatten(0, 1), state.paths.shape[1]
+        return self.expect(z, static.to(z.device).repeat_interleave(paths, 0)).unflatten(0, (-1, paths)).mean(1)
 
     def latent(self, state: State) -> Float[Tensor, "subjects units"]:
-        return state[0].mean(1)
+        return state.paths.mean(1)
+
+    def simulate(self, state: State, control: Control, after: Float[np.ndarray, "lanes after"]) -> Emission:
+        """In one solve, since the jump can draw each reading itself."""
+        z = self.integrate(own_path(state, control), control, self.seed, at=after, before=True, simulate=True).at
+        assert z is not None
+        return self.expect(z.flatten(0, 1), control.static.to(z.device).repeat_interleave(z.shape[1], 0))
 
     def forecast(self, state: State, future: Future) -> Forecast:
-        reader = self.decoder or self.jump
-        field = self.decoder.field if self.decoder else self.field
-        draws = state[0].shape[1] if self.decoder and not field.diffusion else DRAWS
-        if self.decoder:
-            control = future.control.repeat(draws)
-        else:
-            events = self.visits.simulate(future, draws, self.seed)
-            control = self.layout.control(events, np.tile(future.end, draws), np.tile(future.static, (draws, 1)))
-        if field.diffusion:
-            control = _keyed_by_draw(control, draws, 1)
-        z0 = state[0][future.owner].expand(-1, draws, -1).transpose(0, 1).flatten(0, 1)
-        options = {"at": np.tile(future.after, (draws, 1)), "before": True, "jump": self.jump, "simulate": True}
-        z = self.run(field, z0, control, self.seed, **options).at
-        assert z is not None
-        static = control.static.to(z.device).repeat_interleave(z.shape[1], 0)
-        expected = reader.expect(z.flatten(0, 1), static)[:, : self.layout.outcomes].cpu().double().numpy()
-        centre, log_scale = np.moveaxis(expected.reshape(draws, *future.after.shape, -1, 2), -1, 0)
-        epistemic = self.decoder is not None and field.diffusion
-        return Forecast.of_draws(self.layout, centre, np.exp(2 * log_scale.clip(*LOG_SCALES)), epistemic)
+        courses = self._courses(state, future, 1)
+        forecast = Forecast.of_draws(self.layout, *courses)
+        if not self.epistemic:
+            return forecast
+        # The same visits under other Brownian paths, so that the noise of the readings cancels.
+        gaps = expectation(self.layout, *courses) - expectation(self.layout, *self._courses(state, future, 2))
+        return forecast._replace(deviations=gaps / np.sqrt(2 * DRAWS))
+
+    def predictions(self, control: Control) -> Float[Tensor, "readings 2"]:
+        keyed = replace(control, subjects=np.arange(len(control)))  # So that ids do not key the noise.
+        return self.integrate(self.start(control.static), keyed, self.seed).expected.cpu()
+
+    def add_noise(self) -> None:
+        if not isinstance(self.field, MLPField):
+            return super().add_noise()
+        self.field, self.noisy, self.epistemic = with_diffusion(self.field), True, True
+
+    def constrain(self) -> None:
+        if self.divergence:
+            hold_noise(self.field, MOST_NOISE)
+        elif self.epistemic:
+            hold_noise(self.field)
+
+    def constrain_field(self, field: MLPField) -> None:
+        """Apply any bounds of its own to its decoder's field."""
+
+    def batch(
+        self, data: TrainingData, subjects: Positions, random: np.random.Generator, progress: float, whole: bool
+    ) -> Batch:
+        # Positions key the noise, so that ids do not.
+        control = replace(data.select(subjects), subjects=subjects).to(self.initial.device)
+        initial, readings, seed = self.start(control.static), control.readings, int(random.integers(1 << 62))
+        prior = prior_drift if self.divergence or self.epistemic else None
+        solution = self.integrate(initial, control, seed, keep_states=whole, prior=prior)
+        each = reading_loss(solution.expected, readings.value, log_spreads(self.layout, readings.channel))
+        losses = totals(each, control.lane[readings.step], len(subjects)) / data.mean_readings
+
+        chosen = (readings.channel < self.layout.outcomes).nonzero()[:, 0] if whole else readings.step[:0]
+        source = readings.step[chosen]
+        origin = rollout_origins(control.clock[source], data.horizon, random)
+        parts = (readings.channel[chosen].long(), readings.value[chosen], each[chosen] / data.mean_readings)
+        knots = initial if solution.states is None else torch.cat([initial, solution.states])
+        batch = Batch(subjects, control, progress, losses, knots, Targets(source, origin, *parts))
+        if solution.kl is None:
+            return batch
+        divergence = solution.kl / data.mean_readings
+        return replace(
+            batch, divergence=divergence.mean(), penalties=self.divergence * annealing(progress) * divergence
+        )
+
+    def _advance_paths(self, state: State | None, control: Control, **options: Any) -> Tensor:
+        paths = state.paths if state else self.start(control.static)[:, None].expand(-1, DRAWS if self.noisy else 1, -1)
+        if (copies := paths.shape[1]) > 1:
+            control = keyed_by_draw(control.repeat(copies), copies, 0)
+        final = self.integrate(paths.transpose(0, 1).flatten(0, 1), control, self.seed, **options).final
+        return final.unflatten(0, (copies, -1)).transpose(0, 1)
+
+    def _jump(self, z: Hidden, readings: Tensor, static: Tensor, simulate: bool) -> tuple[Hidden, Emission]:
+        expected, seen, values = self.expect(z, static), ~readings.isnan(), readings.nan_to_num()
+        innovations = values * expected[..., 1].clamp(*LOG_SCALES).exp() if simulate else values - expected[..., 0]
+        return torch.where(seen.any(1, keepdim=True), self.update(z, innovations * seen, seen.to(z)), z), expected
 
 
-def _keyed_by_draw(control: Control, draws: int, stream: int) -> Control:
-    """Every subject meets the same noise, so that a forecast rests on the record, and not on its id or its place."""
-    return replace(control, subjects=(stream * DRAWS + np.arange(draws)).repeat(len(control) // draws))
+class FusedFilter(Filter):
+    """The filter of `encoders.ODE`, `CDE` and `SDE`, whose field and jump run in one kernel."""
+
+    def __init__(
+        self, layout: Layout, solver: Solver, seed: int, hidden: int = 32, width: int = 32, noisy: bool = False
+    ) -> None:
+        super().__init__(layout, hidden, solver, seed)
+        self.field = relaxing_field(hidden, width, layout.channels, layout.inputs, layout.static, noisy)
+        self.jump = smoothing_jump(hidden, width, layout.readings, layout.static)
+        self.width, self.noisy = width, noisy
+
+    def expect(self, z: Hidden, static: Float[Tensor, "lanes static"]) -> Emission:
+        return self.jump.expect(z, static)
+
+
+def own_path(state: State, control: Control) -> Hidden:
+    """For each lane of a control that is keyed by draw, the one path of the state that its draw carries on."""
+    return state.paths[np.arange(len(control)), control.subjects % state.paths.shape[1]]

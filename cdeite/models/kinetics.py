@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from cdeite.models.state import take
 from solvers.control import Control
 from solvers.linear import scan
 
@@ -24,9 +25,6 @@ class Kinetics(NamedTuple):
     second_saturation: Rows
     steepness: Rows  # Hill's exponent.
 
-    def take(self, rows: Tensor) -> "Kinetics":
-        return Kinetics(*(part.index_select(0, rows) for part in self))
-
     def saturate(self, level: Rows) -> Rows:
         # The offset keeps the slope at zero finite.
         raised = level * torch.exp((self.steepness - 1) * torch.log(level + 0.05))
@@ -36,9 +34,6 @@ class Kinetics(NamedTuple):
 class Levels(NamedTuple):
     first: Rows
     second: Rows
-
-    def take(self, rows: Tensor) -> "Levels":
-        return Levels(*(part.index_select(0, rows) for part in self))
 
     def exposures(self, kinetics: Kinetics) -> Float[Tensor, "rows sources 2*chains"]:
         return torch.cat(
@@ -55,7 +50,7 @@ def follow(
 ) -> Levels:
     """The levels at each of the control's knots. Over a step, the second compartment sees the first's exact average."""
     entry = torch.where(bolus[:, None], kinetics.first_rate / (kinetics.first_rate + BOLUS_KNEE), kinetics.first_rate)
-    each, duration = kinetics.take(control.lane), control.durations.float()[:, None, None]
+    each, duration = take(kinetics, control.lane), control.durations.float()[:, None, None]
     added = given[..., None] * entry.index_select(0, control.lane)
 
     def compartment(start: Rows, keep: Rows, add: Rows) -> tuple[Rows, Rows]:

@@ -1,4 +1,4 @@
-"""The linear path: a Kalman filter whose drug responses are nonlinear in dose and particular to each patient.
+"""A linear state space model: a Kalman filter whose drug responses are nonlinear in dose and each patient's own.
 
 A reading is baseline + loading · x + Σ effect_j (1 + modifier_j · x) + noise. The states x are correlated
 Ornstein-Uhlenbeck processes, some so slow that they are traits, and effect_j weighs the exposures to source j.
@@ -13,7 +13,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from cdeite.models.forecast import Forecast, Future, State, expectation
+from cdeite.likelihoods.gaussian import expectation
+from cdeite.models.base import Emission, SequenceModel
+from cdeite.models.forecast import Forecast, Future
+from cdeite.models.state import State, map_state, take
 from cdeite.models.kinetics import CHAINS, Kinetics, Levels, follow
 from irregular_data.layout import Layout
 from solvers.control import TIME, Control, offsets_of
@@ -22,7 +25,7 @@ from solvers.schedule import Kind
 
 TRAITS = 5  # The most states that start out as a source's own sensitivity.
 MOST_GAIN = 4.0  # By which static features scale a response. An exponential would run away at an unusual age.
-DOUBTS = 24  # Draws from the Laplace posterior.
+POSTERIOR_DRAWS = 24
 NUDGE = 0.03  # Draws are shrunk by this and their effect scaled back, which is the delta method.
 
 
@@ -56,10 +59,21 @@ def priors(layout: Layout, variables: int) -> dict[str, Prior]:
     }
 
 
+class KalmanState(NamedTuple):
+    """Between calls, each tensor has an axis after its lanes for the fitted parameters and their posterior draws."""
+
+    levels: Levels
+    mean: Float[Tensor, "lanes *points states"]
+    covariance: Float[Tensor, "lanes *points states states"]
+
+
 class Parameters:
     """A set of parameters for each lane, so that one backward pass gives every subject's own score."""
 
-    def __init__(self, shapes: dict[str, torch.Size], flat: Float[Tensor, "lanes size"], static: Tensor) -> None:
+    def __init__(self, shapes: dict[str, torch.Size], points: Float[Tensor, "points size"], static: Tensor) -> None:
+        """Each point serves an equal run of the lanes."""
+        self.run = len(static) // len(points)
+        flat = self._for_each_lane(points)
         pieces = flat.split([shape.numel() for shape in shapes.values()], 1)
         raw = {name: piece.view(len(flat), *shapes[name]) for name, piece in zip(shapes, pieces, strict=True)}
         design = nn.functional.pad(static, (1, 0), value=1.0)
@@ -72,33 +86,36 @@ class Parameters:
 
     def stationary(self) -> Float[Tensor, "lanes states states"]:
         """The covariance that correlated shocks settle to, scaled to a unit diagonal."""
-        root = torch.eye(STATES).repeat(len(self.rate), 1, 1)
-        rows, columns = torch.tril_indices(STATES, STATES, -1)
-        root[:, rows, columns] = self.raw["coupling"]
-        root = root * (self.rate / root.square().sum(2)).sqrt()[..., None]
-        return 2 * root @ root.mT / (self.rate[:, :, None] + self.rate[:, None])
+        rate = self.rate[:: self.run]
+        root, (rows, columns) = torch.eye(STATES).repeat(len(rate), 1, 1), torch.tril_indices(STATES, STATES, -1)
+        root[:, rows, columns] = self.raw["coupling"][:: self.run]
+        root = root * (rate / root.square().sum(2)).sqrt()[..., None]
+        return self._for_each_lane(2 * root @ root.mT / (rate[:, :, None] + rate[:, None]))
 
     def observe(self, levels: Levels, lane: Int[Tensor, " rows"], variable: Int[Tensor, " rows"]) -> tuple[Tensor, ...]:
         """The offset, the loading on the states, and the noise variance of these readings."""
         row = lane * self.noise.shape[1] + variable
         parts = (self.response, self.baseline, self.raw["loading"], self.noise)
         response, baseline, loading, noise = (part.flatten(0, 1).index_select(0, row) for part in parts)
-        effects = (levels.exposures(self.kinetics.take(lane)) * response).sum(2)
+        effects = (levels.exposures(take(self.kinetics, lane)) * response).sum(2)
         modified = (effects[..., None] * self.raw["modifier"].index_select(0, lane)).sum(1)
         return baseline + effects.sum(1), loading + modified, noise
 
+    def _for_each_lane(self, by_point: Tensor) -> Tensor:
+        return by_point[:, None].expand(-1, self.run, *by_point.shape[1:]).flatten(0, 1)
 
-class LinearStateSpace(nn.Module):
+
+class LinearStateSpace(SequenceModel):
     """It is small and sequential, so it runs on the CPU whatever the networks' device."""
 
-    points: Float[Tensor, "1+doubts size"]  # The fitted parameters, then the nudged draws.
+    points: Float[Tensor, "1+draws size"]  # The fitted parameters, then the nudged draws.
 
     def __init__(self, layout: Layout, columns: list[int]) -> None:
         """`columns` are the readings that it uses, the outcomes first."""
-        super().__init__()
-        self.layout, self.columns, self.priors = layout, columns, priors(layout, len(columns))
+        super().__init__(layout, STATES, 0)
+        self.columns, self.priors = columns, priors(layout, len(columns))
         self.shapes = {name: prior.centre.shape for name, prior in self.priors.items()}
-        self.register_buffer("points", torch.zeros(1 + DOUBTS, sum(shape.numel() for shape in self.shapes.values())))
+        self.register_buffer("points", torch.zeros(1 + POSTERIOR_DRAWS, sum(shape.numel() for shape in self.shapes.values())))
         self.variable_of = torch.full((layout.readings,), -1).index_put(
             (torch.tensor(columns),), torch.arange(len(columns))
         )
@@ -106,17 +123,19 @@ class LinearStateSpace(nn.Module):
         self.bolus = torch.tensor([False] + [True] * (len(self.pulses) - 1) + [False] * layout.inputs)
 
     def filter(
-        self, parameters: Parameters, control: Control, state: State | None = None, lead: int = 0
-    ) -> tuple[Int[Tensor, " used"], Float[Tensor, "used 2"], State]:
-        """The readings used, the mean and log scale expected of each, and the final state.
+        self, control: Control, points: Tensor | None = None, state: KalmanState | None = None, lead: int = 0
+    ) -> tuple[Int[Tensor, " used"], Float[Tensor, "used 2"], KalmanState]:
+        """The readings used, the mean and log scale expected of each, and the final state. By default, at the fit.
 
         Readings of one step are taken in turn from variable `lead` on, so only that one is a true forecast.
         """
+        parameters = Parameters(self.shapes, self.points[:1] if points is None else points, control.static)
         stationary = parameters.stationary()
         if state is None:
             empty, spread = torch.zeros_like(parameters.kinetics.first_rate), parameters.raw["first_spread"].exp()
-            state = (empty, empty, parameters.first_mean, stationary * spread[:, :, None] * spread[:, None])
-        levels = self._follow(parameters.kinetics, Levels(*state[:2]), control)
+            covariance = stationary * spread[:, :, None] * spread[:, None]
+            state = KalmanState(Levels(empty, empty), parameters.first_mean, covariance)
+        levels = self._follow(parameters.kinetics, state.levels, control)
         variables = self.variable_of[control.readings.channel]
         used = (variables >= 0).nonzero()[:, 0]
         if lead:
@@ -125,10 +144,10 @@ class LinearStateSpace(nn.Module):
         lane, time = control.lane[step], control.clock[step]
         offsets = offsets_of(lane.bincount(minlength=len(control)))
         gap = time - torch.where(torch.arange(len(used)) == offsets[lane], control.start[lane], time.roll(1))
-        offset, loading, noise = parameters.observe(levels.take(len(control) + step), lane, variables[used])
+        offset, loading, noise = parameters.observe(take(levels, len(control) + step), lane, variables[used])
         keep = torch.exp(-parameters.rate.index_select(0, lane) * gap.float()[:, None])
         filtered = kalman(
-            offsets, state[2], state[3], stationary, keep, loading, control.readings.value[used] - offset, noise
+            offsets, state.mean, state.covariance, stationary, keep, loading, control.readings.value[used] - offset, noise
         )
 
         ends = control.last_knot
@@ -136,48 +155,62 @@ class LinearStateSpace(nn.Module):
         keep = torch.exp(-parameters.rate * (control.knots[ends] - last_read).float()[:, None])
         covariance = torch.lerp(stationary, filtered.covariance, keep[:, :, None] * keep[:, None])
         expected = torch.stack([offset + filtered.expected, filtered.variance.log() / 2], 1)
-        return used, expected, (*levels.take(ends), keep * filtered.mean, covariance)
+        return used, expected, KalmanState(take(levels, ends), keep * filtered.mean, covariance)
 
     def advance(self, state: State | None, control: Control) -> State:
-        copies = len(self.points)
-        control, state = control.repeat(copies), state and tuple(part.transpose(0, 1).flatten(0, 1) for part in state)
-        final = self.filter(self._at_every_point(control), control, state)[2]
-        return tuple(part.unflatten(0, (copies, -1)).transpose(0, 1) for part in final)
+        points = self.points[: state.mean.shape[1]] if state else self.points
+        final = self.filter(control.repeat(len(points)), points, state and map_state(_by_point, state))[2]
+        return map_state(lambda part: part.unflatten(0, (len(points), -1)).transpose(0, 1), final)
+
+    def without_draws(self, state: State) -> State:
+        """The state under the fitted parameters alone, which is much quicker to advance."""
+        return map_state(lambda part: part[:, :1], state)
+
+    def emit(self, state: State, static: Float[Tensor, "lanes static"]) -> Emission:
+        """Under the fitted parameters. A reading that is not among its columns gets zeros."""
+        (levels, mean, covariance), lanes = map_state(lambda part: part[:, 0], state), len(static)
+        lane, variable = torch.arange(lanes).repeat_interleave(len(self.columns)), torch.arange(len(self.columns))
+        observed = Parameters(self.shapes, self.points[:1], static).observe(take(levels, lane), lane, variable.repeat(lanes))
+        offset, loading, noise = (part.unflatten(0, (lanes, -1)) for part in observed)
+        variance = (loading @ covariance * loading).sum(2).clamp(min=0) + noise
+        expected = torch.zeros(lanes, self.layout.readings, 2)
+        expected[:, self.columns] = torch.stack([offset + (loading * mean[:, None]).sum(2), variance.log() / 2], 2)
+        return expected
 
     def forecast(self, state: State, future: Future) -> Forecast:
+        """The g-formula in closed form."""
         copies, outcomes, (lanes, queries) = len(self.points), self.layout.outcomes, future.after.shape
-        first, second, mean = (part[future.owner].transpose(0, 1).flatten(0, 1) for part in state[:3])
-        control = future.control.repeat(copies)
-        parameters, after = self._at_every_point(control), torch.from_numpy(future.after).flatten().repeat(copies)
+        start, mean = map_state(_by_point, take((state.levels, state.mean), future.owner))
+        control, after = future.control.repeat(copies), torch.from_numpy(future.after).flatten().repeat(copies)
+        parameters = Parameters(self.shapes, self.points, control.static)
         lane = torch.arange(len(control)).repeat_interleave(queries)
         taken = control.taken(lane, after, before=True)
-        knots = self._follow(parameters.kinetics, Levels(first, second), control).take(control.knot(lane, taken))
+        knots = take(self._follow(parameters.kinetics, start, control), control.knot(lane, taken))
         branch = control.branch(lane, taken, after)
-        levels = self._follow(parameters.kinetics.take(lane), knots, branch)
-        levels = levels.take(branch.last_knot)
+        levels = self._follow(take(parameters.kinetics, lane), knots, branch)
+        levels = take(levels, branch.last_knot)
 
         keep = torch.exp(-parameters.rate[lane] * after.float()[:, None])
         stationary = Parameters(self.shapes, self.points[:1], control.static[:1]).stationary()[0]
-        excess = state[3][future.owner, 0] - stationary
+        excess = state.covariance[future.owner, 0] - stationary
         centres, variances = [], []
         for outcome in range(outcomes):
             offset, loading, noise = parameters.observe(levels, lane, torch.full_like(lane, outcome))
             centres.append(offset + (loading * keep * mean[lane]).sum(1))
-            # Doubt about the variance is of second order, so only the fitted point's is worked out.
+            # Uncertainty about the variance is of second order, so only the fitted point's is worked out.
             fitted, kept = (part[: lanes * queries].view(lanes, queries, -1) for part in (loading, loading * keep))
             spread = (fitted @ stationary * fitted + kept @ excess * kept).sum(2)
             variances.append(spread.clamp(min=0) + noise[: lanes * queries].view(lanes, queries))
         centre = torch.stack(centres, -1).view(copies, lanes, queries, outcomes).double().numpy()
         variance = torch.stack(variances, -1).double().numpy()
-        means, scale = expectation(self.layout, centre, variance), NUDGE * np.sqrt(DOUBTS)
-        doubt = (((centre[1:] - centre[0]) / scale) ** 2).sum(0)
-        return Forecast(means[0], centre[0], variance + doubt, (means[1:] - means[0]) / scale)
-
-    def _at_every_point(self, control: Control) -> Parameters:
-        return Parameters(
-            self.shapes, self.points.repeat_interleave(len(control) // len(self.points), 0), control.static
-        )
+        means, scale = expectation(self.layout, centre, variance), NUDGE * np.sqrt(POSTERIOR_DRAWS)
+        uncertainty = (((centre[1:] - centre[0]) / scale) ** 2).sum(0)
+        return Forecast(means[0], centre[0], variance + uncertainty, (means[1:] - means[0]) / scale)
 
     def _follow(self, kinetics: Kinetics, start: Levels, control: Control) -> Levels:
         pulses = control.moves.dense(control.channels)[:, self.pulses]
         return follow(kinetics, start, control, torch.cat([pulses, control.inputs * pulses[:, :1]], 1), self.bolus)
+
+
+def _by_point(part: Float[Tensor, "lanes points *rest"]) -> Float[Tensor, "points*lanes *rest"]:
+    return part.transpose(0, 1).flatten(0, 1)

@@ -1,90 +1,130 @@
-"""Point processes with encoders of their own, fitted before the outcome model and then looked up."""
+"""The treatment model: when each treatment is given and at what dose, as a point process read off a filter."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from cdeite.encoders import CDE
-from cdeite.likelihoods.instants import Instants
-from cdeite.likelihoods.point_process import Likelihood, PointProcess, Process, Times
-from cdeite.models.data import Positions, TrainingData
-from cdeite.models.filter import Network
-from cdeite.training.jobs import Job, run_jobs
-from cdeite.training.loop import train
-from solvers.control import Sparse
+from cdeite.grid import TOLERANCE, Grid
+from cdeite.likelihoods.instants import Instants, treatments
+from cdeite.likelihoods.point_process import MOST_LOG_RATE, PointProcess, Process, ProcessFit
+from cdeite.models.batch import totals
+from cdeite.models.chart import ChartState
+from cdeite.models.data import Job, Objective, Positions, TrainingData
+from cdeite.models.filter import Filter, FusedFilter
+from cdeite.models.state import State
+from irregular_data.layout import Layout
+from irregular_data.privacy import HANDFUL, persons_with
+from solvers.choice import Solver
+from solvers.control import Control, Sparse
+
+LEAST_WAIT = 1e-3  # In the model's time, so that a runaway intensity cannot stall a course.
+Kinds = Float[np.ndarray, "lanes treatments"]
+Marks = Bool[np.ndarray, "lanes treatments"]
 
 
-class Nuisance(nn.Module):
-    """A process given the whole history, or if `blind` given only the treatments in it."""
+class TreatmentModel(nn.Module):
+    """The propensity given the whole history, or if `blind` given only the treatments in it.
 
-    def __init__(self, process: Process, data: TrainingData, blind: bool = False) -> None:
+    Any `Process` will do, so it also models when outcomes are measured.
+    """
+
+    def __init__(self, network: Filter, process: Process, blind: bool = False) -> None:
         super().__init__()
-        self.data, self.blind = data, blind
-        self.network = Network(data.layout, CDE(), data.solver, None, data.seed)
-        self.process = PointProcess(process, self.network.hidden, charted=not blind)
-        self.to(data.device, torch.float32)
+        self.network, self.blind = network, blind
+        self.process = PointProcess(process, network.hidden, reads_chart=not blind)
+        self.float()
 
-    def forward(self, subjects: Positions) -> tuple[Instants, Likelihood]:
-        network, control = self.network, self.data.select(subjects).to(self.data.device)
-        instants = Instants(control)
+    def advance(self, state: State | None, control: Control) -> State:
+        return self.network.advance(state, control)
+
+    def forward(self, records: Control) -> tuple[Instants, ProcessFit]:
+        """The instants of these records, and the likelihood of what happened at and before each."""
+        control = records.to(self.network.initial.device)
+        instants, initial = Instants(control), self.network.start(control.static)
         if self.blind:
             control = replace(control, readings=Sparse.empty(control.steps, control.inputs))
-        initial = network.start(control.static)
-        states = network.run(network.field, initial, control, 0, jump=network.jump, keep_states=True).states
+        states = self.network.integrate(initial, control, 0, keep_states=True).states
         assert states is not None
         return instants, self.process(instants, torch.cat([initial, states]))
 
-    def losses(self, subjects: Positions) -> Float[Tensor, " subjects"]:
-        instants, likelihood = self(subjects)
-        loss = likelihood.loss / self.data.mean_events
-        return loss.new_zeros(len(subjects)).index_add(0, instants.lane, loss)
+    def learn(self, data: TrainingData, name: str, most_updates: int | None = None) -> Job:
+        def losses(subjects: Positions) -> Float[Tensor, " subjects"]:
+            instants, fit = self(data.select(subjects))
+            return totals(fit.loss / data.mean_events, instants.lane, len(subjects))
 
-    def fit(self) -> Job:
-        return train(
-            self,
-            lambda subjects, _: self.losses(subjects).mean(),
-            lambda: self.losses(self.data.validation).cpu().numpy(),
-            self.data,
-            np.random.default_rng(self.data.seed),
+        objective = Objective(
+            name,
+            self.to(data.device),
+            lambda subjects, _: losses(subjects).mean(),
+            lambda: losses(data.validation),
+            np.random.default_rng(data.seed),
+            most_updates=most_updates,
         )
+        return data.trainer.minimise(objective, data)
 
 
-class Timeline:
-    """A fitted process at every instant of the training cohort, on the CPU. Subjects are positions in that cohort."""
+class UsualCare(TreatmentModel):
+    """A treatment model to draw doses from. It is on the CPU, where the rollouts run."""
 
-    @torch.no_grad()
-    def __init__(self, model: Nuisance) -> None:
-        everyone, size = np.arange(len(model.data.cohort)), len(model.data.sample)
-        parts = []
-        for subjects in np.split(everyone, everyone[size::size]):
-            instants, likelihood = model(subjects)
-            parts.append([part.cpu().double() for part in (instants.lane + subjects[0], instants.time, *likelihood)])
-        subject, self.time, *rest = map(torch.cat, zip(*parts, strict=True))
-        self.grid, self.likelihood = model.process.process.grid, Likelihood(*rest)
-        self.keys = _keys(subject, self.time)
-        # One subject whose solve failed must not spoil the sums of those after it.
-        self.arriving = -self.likelihood.loss.nan_to_num(0, 0, 0).cumsum(0) - self.likelihood.log_density
+    doses: Float[Tensor, "treatments bins"]  # Each bin's mean in the user's units, or its category. NaN if it is empty.
 
-    def find(self, subject: Int[Tensor, " rows"], time: Times) -> Int[Tensor, " rows"]:
-        """The first instant that is not before each time."""
-        return torch.from_numpy(self.keys.searchsorted(_keys(subject, time)))
+    def __init__(self, layout: Layout, solver: Solver, spacing: float, bins: int) -> None:
+        kinds = sum(variable.role == "treatment" for variable in layout.scaling.variables)
+        blank = Process(treatments, layout, Grid(spacing), torch.zeros(kinds, bins), torch.zeros(kinds, 2 + bins))
+        super().__init__(FusedFilter(layout, solver, 0), blank)
+        self.spacing, self.shape = spacing, {"spacing": spacing, "bins": bins}
+        self.register_buffer("doses", torch.full((kinds, bins), torch.nan, dtype=torch.float64))
 
-    def log_likelihood(self, subject: Int[Tensor, " rows"], start: Times, stop: Times) -> Float[Tensor, " rows"]:
-        """Of the events in [start, stop), and of there being no others. Each stop is one of the instants."""
-        first, last = self.find(subject, start), self.find(subject, stop)
-        lead_in = self.likelihood.rate[first] * self.grid.exposure(start, self.time[first])
-        return self.arriving[last] - self.arriving[first] - lead_in
+    @classmethod
+    def fit(cls, data: TrainingData) -> UsualCare:
+        records, scaling = data.select(data.sample), data.layout.scaling
+        process = Process.of(treatments, data.layout, records)
+        care = cls(data.layout, data.solver, process.grid.spacing, process.edges.shape[1])
+        care.process.edges, care.process.average = process.edges, process.average
+        data.run([care.learn(data, "usual care")], "Modelling usual care")
+        # The bins' edges are doses that single patients got, and drawing a dose needs only their number.
+        care.cpu().process.edges = process.edges.where(process.edges.isinf(), 0)
+        instants = Instants(records)
+        (happened, mark, _, _), person = treatments(data.layout, instants), data.persons[data.sample][instants.lane]
+        for kind, edges in enumerate(process.edges):
+            position, marks = kind - len(process.edges), mark[happened[:, kind], kind]
+            bins = torch.searchsorted(edges, marks)
+            means = bins.bincount(marks.double(), len(edges)) / bins.bincount(minlength=len(edges))
+            doses = means * scaling.scales[position].spread
+            # A dose that only a few persons got could identify one, so it keeps one digit.
+            for rare in np.flatnonzero(persons_with(bins.numpy(), person[happened[:, kind]], len(edges)) < HANDFUL):
+                doses[rare] = float(f"{doses[rare]:.0e}")
+            care.doses[kind] = means.round() - 1 if scaling.variables[position].categories else doses
+        return care
 
+    def decide(
+        self, features: Tensor, is_visit: Bool[np.ndarray, " lanes"], is_due: Marks, uniforms: tuple[Kinds, Kinds]
+    ) -> Kinds:
+        """The doses of one instant, NaN for none. `is_due` marks the treatments whose `wait` has just ended."""
+        outputs, triggered = self.process.outputs(features, slice(None)).double(), self.process.triggered.triu().double()
+        triggers, (whether, which) = np.column_stack([is_visit, is_due]), uniforms
+        for kind in range(is_due.shape[1]):
+            log_odds = outputs[:, kind, 1] + torch.from_numpy(triggers[:, :-1]).double() @ triggered[:, kind]
+            at_atom = triggers[:, : kind + 1].any(1)
+            triggers[at_atom, kind + 1] = (whether[:, kind] < log_odds.sigmoid().numpy())[at_atom]
+        below = outputs[..., 2:].masked_fill(self.doses.isnan(), -torch.inf).softmax(2).cumsum(2).numpy()
+        chosen = self.doses.numpy()[np.arange(is_due.shape[1]), (below[..., :-1] < which[..., None]).sum(2)]
+        return np.where(triggers[:, 1:], chosen, np.nan)
 
-def _keys(subject: Tensor, time: Times) -> np.ndarray:
-    """Complex numbers sort by their real part and then by their imaginary part."""
-    return subject.numpy() + 1j * time.numpy()
+    def wait(self, features: Tensor, age: Float[np.ndarray, "lanes 1"], uniforms: Kinds) -> Kinds:
+        """The model's time until each treatment, if nothing else happens first."""
+        log_rate = self.process.outputs(features, slice(1))[..., 0].double().nan_to_num(-torch.inf)
+        wait = -np.log(uniforms) / log_rate.clamp(-2 * MOST_LOG_RATE, MOST_LOG_RATE).exp().numpy()
+        if not self.spacing:
+            return wait.clip(min=LEAST_WAIT)
+        ticks = age / self.spacing
+        return (np.floor(ticks + 10 * TOLERANCE) + np.ceil(wait / self.spacing) - ticks).round(3) * self.spacing
 
-
-def fit_timelines(models: Sequence[Nuisance], label: str) -> list[Timeline]:
-    run_jobs([model.fit() for model in models], label, models[0].data.device)
-    return [Timeline(model) for model in models]
+    def features(self, state: State, chart: ChartState, running: Tensor, static: Tensor) -> Float[Tensor, "lanes _"]:
+        """What `decide` and `wait` read, in the order of `PointProcess`."""
+        return torch.cat([self.network.latent(state), running, static, chart.latest, chart.age.log1p()], 1)

@@ -6,8 +6,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cdeite.likelihoods.visits import DIGITS
-from cdeite.models.base import Committee
-from cdeite.models.forecast import Forecast, Future, State
+from cdeite.models.data import chunks
+from cdeite.models.ensemble import Ensemble, States
+from cdeite.models.forecast import Forecast, Future
+from cdeite.models.state import concatenate
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Treatments
 from irregular_data.layout import Layout
@@ -16,11 +18,18 @@ from solvers.threads import one_thread_each, workers
 CHUNK_STEPS = {"cpu": 8_000, "cuda": 60_000}  # Before draws multiply them. Small chunks stay in cache.
 DOSE_STEPS = 4  # What a dose costs in memory. It splits a flow and adds a jump, in every draw of every member.
 
-Encode = Callable[[np.ndarray, Cohort], list[State]]  # From subjects' positions and histories to their states.
+Encode = Callable[[np.ndarray, Cohort], States]  # From subjects' positions and histories to their states.
+
+
+def encode_histories(ensemble: Ensemble, history: Cohort, at: Float[np.ndarray, " subjects"]) -> States:
+    """Each subject's states at its decision time."""
+    runs = chunks(history.counts / 2, 2 * CHUNK_STEPS[ensemble.device.type])
+    with one_thread_each():
+        return concatenate([ensemble.advance(None, ensemble.layout.record(history.take(run), at[run])) for run in runs])
 
 
 def forecast(
-    ensemble: Committee,
+    ensemble: Ensemble,
     decision: Decision,
     courses: Sequence[Treatments],
     after: Float[np.ndarray, "subjects after"],
@@ -33,20 +42,19 @@ def forecast(
 
     def answer(subjects: np.ndarray) -> Forecast:
         part = history.take(subjects)
-        at = decision.at[subjects]
-        states = encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, at))
+        states = encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, decision.at[subjects]))
         return forecast_from(ensemble, states, part, [course.take(subjects) for course in courses], after[subjects])
 
     with one_thread_each() as cores:
         if len(parts) == 1:
             return answer(parts[0])
         with workers(cores) as pool:
-            return join(list(pool.map(answer, parts)), -4)
+            return Forecast.join(list(pool.map(answer, parts)), -4)
 
 
 def forecast_from(
-    ensemble: Committee,
-    states: Sequence[State],
+    ensemble: Ensemble,
+    states: States,
     cohort: Cohort,
     courses: Sequence[Treatments],
     after: Float[np.ndarray, "subjects after"],
@@ -58,8 +66,8 @@ def forecast_from(
             _solve(ensemble, states, cohort, subjects, [courses[plan].take(subjects) for plan in plans], after)
             for plans in chunks(np.full(len(courses), steps[:, subjects].sum(1).max()), 2 * budget)
         )
-        parts.append(join(list(groups), -3))
-    return join(parts, -4)
+        parts.append(Forecast.join(list(groups), -3))
+    return Forecast.join(parts, -4)
 
 
 def _steps(
@@ -71,8 +79,8 @@ def _steps(
 
 
 def _solve(
-    ensemble: Committee,
-    states: Sequence[State],
+    ensemble: Ensemble,
+    states: States,
     cohort: Cohort,
     subjects: Int[np.ndarray, " kept"],
     courses: Sequence[Treatments],
@@ -84,17 +92,8 @@ def _solve(
     counts = np.diff(rows.offsets)
     times = (after / unit).round(DIGITS)[owner]
     events = layout.events(rows, np.minimum((rows.time / unit).round(DIGITS), times.max(1).repeat(counts)))
-    future = Future(layout, events, times, owner, layout.scaling.encode_static(cohort)[owner])
+    future = Future(layout, ensemble.visits, events, times, owner, layout.scaling.encode_static(cohort)[owner])
     parts = ensemble.forecast(states, future)
     return Forecast(
         *(part.reshape(*part.shape[:-3], plans, len(subjects), *part.shape[-2:]).swapaxes(-4, -3) for part in parts)
     )
-
-
-def chunks(work: np.ndarray, budget: float) -> list[np.ndarray]:
-    """Runs of positions whose work adds up to about the budget."""
-    return np.split(np.arange(len(work)), np.flatnonzero(np.diff(np.cumsum(work) // budget)) + 1)
-
-
-def join(parts: Sequence[Forecast], axis: int) -> Forecast:
-    return Forecast(*(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True)))

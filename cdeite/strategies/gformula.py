@@ -1,27 +1,37 @@
-"""Forecasts from simulated courses, laid out as those of fixed plans are.
+"""The g-formula: learn each next measurement, and roll that model forward under the plan.
 
-A continuous outcome is the ensemble's forecast under the average of the simulated doses, corrected by how the
-courses differ from others that get that average with the same luck. Most of the sampling error cancels, the
-doubts are those of a fixed plan, and a rule that always does the same is exactly its schedule.
+`Rollout` defines it. A fixed plan with Gaussian outcomes and no events needs only the members' own `forecast`, which
+is a quicker way to the same answer. Otherwise that forecast, under the average of the simulated doses, is a control
+variate for the rollout. Most of the sampling error cancels, and a rule that always does the same is its schedule.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from cdeite.diagnostics.positivity import Positivity, Summary
-from cdeite.likelihoods.random_numbers import DRAWS
-from cdeite.models.chart import Belief
-from cdeite.models.ensemble import Ensemble
-from cdeite.models.forecast import Forecast, State, expectation
-from cdeite.models.readout import risks_of
-from cdeite.strategies.fixed_plans import Encode, chunks, forecast_from
-from cdeite.strategies.rollout import Moment, Rollout, Start
-from irregular_data.decision import Decision, Plans, Treatments
+from cdeite.likelihoods import Bernoulli, Likelihood
+from cdeite.likelihoods.gaussian import expectation, gaussians
+from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
+from cdeite.models.base import SequenceModel
+from cdeite.models.chart import Chart
+from cdeite.models.data import TrainingData, chunks
+from cdeite.models.encoder import Encoder
+from cdeite.models.ensemble import Ensemble, States
+from cdeite.models.forecast import Forecast, mixture_moments
+from cdeite.models.state import take
+from cdeite.models.state_regression import StateRegression
+from cdeite.models.treatment import UsualCare
+from cdeite.strategies.base import Arrays, Estimate, Question, Strategy, joined
+from cdeite.strategies.fixed_plans import encode_histories, forecast_from
+from cdeite.strategies.incidence import Survival
+from cdeite.strategies.rollout import COURSES, Moment, Rollout, Start
+from cdeite.training.state_regression import fit_state_regression, measured_until
+from irregular_data.decision import Treatments
 from irregular_data.errors import DataError
-from irregular_data.policy import Policy, delivered, grouped, split
+from irregular_data.policy import Policy, delivered, grouped, is_adaptive, split
 from solvers.threads import one_thread_each, workers
 
 ROWS, QUERIES = 128, 1024  # The most pairs of a subject and a plan that are simulated at once, and times asked of them.
@@ -30,129 +40,144 @@ CHUNK_EVENTS = 16_000  # Of the histories that are encoded at once.
 PAUSES = 8  # The fewest stops in a horizon.
 MOST_REVIEWS = 10_000
 UNSUPPORTED = 0.1  # A plan is flagged if more than this share of its courses are.
-Arrays = dict[str, np.ndarray]  # Each begins with (subjects, plans, after), or with (rows, after).
+EXTRAS = ("dose", "quantiles", *Survival._fields)
 
 
-class Simulator:
-    """Answers one question. The names of `Arrays` are a forecast's parts, "dose", "fate" and the reasons to doubt."""
+@dataclass(frozen=True)
+class GFormula(Strategy):
+    simulates = True
+    linear: bool
+    likelihoods: Mapping[str, Likelihood]
+    usual_care: bool
 
-    def __init__(
-        self,
-        ensemble: Ensemble,
-        support: Positivity,
-        decision: Decision,
-        summary: Summary,
-        after: Float[np.ndarray, " after"],
-    ) -> None:
-        self.ensemble, self.support, self.decision = ensemble, support, decision
-        self.summary, self.after = summary, after
-        self.layout, self.risks = ensemble.layout, risks_of(ensemble)
-        self.unit = self.layout.scaling.per_model_time(decision.cohort.time_unit)
+    @property
+    def wants_linear(self) -> bool:
+        return self.linear
 
-    def answer(self, plans: Mapping[str, Plans], encode: Encode | None) -> tuple[Forecast, Arrays, Arrays]:
-        """The forecast, its scores, and the doses and fates. Each history is encoded once."""
-        decision, subjects, latest = self.decision, len(self.decision), self.decision.latest
-        courses, policies = zip(*(split(decision, plan, self.after.max()) for plan in plans.values()), strict=True)
-        for policy in {policy for each in policies for policy in each}:
-            self._require_possible(policy)
-        fixed, orders = (
-            Treatments.join(courses),
-            max(decision.sizes(one, self.after.max()).max() for one in plans.values()),
-        )
-        size = min(ROWS, 1 + QUERIES // len(self.after), 1 + ORDERS // int(1 + orders))
+    def member(self, encoder: Encoder, model: SequenceModel) -> SequenceModel:
+        return model
 
-        @torch.no_grad()
-        @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
-        def answer(chunk: np.ndarray) -> Arrays:
-            history = decision.history.take(chunk)
-            if encode:
-                states = encode(chunk, history)
-            else:
-                states = self.ensemble.advance(None, self.layout.record(history, decision.at[chunk]))
-            place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
-            parts, done = [], []
-            for policy, members in grouped([policies[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
-                for rows in np.array_split(members, -(-len(members) // size)):
-                    own, subject = [tuple(part[place[rows]] for part in state) for state in states], chunk[place[rows]]
-                    course = fixed.take(plan[rows] * subjects + subject)
-                    parts.append(self._rows(own, subject, latest[subject], course, policy))
-                    done.append(rows)
-            order = np.concatenate(done).argsort().reshape(len(chunk), len(plans))
-            return {name: array[order] for name, array in joined(parts).items()}
+    def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
+        binary = {variable.name: Bernoulli() for variable in data.cohort.variables if variable.kind == "binary"}
+        ensemble.regression = StateRegression(data.layout, data.events, {**binary, **self.likelihoods})
+        if ensemble.regression.size or self.usual_care:
+            ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
+            fit_state_regression(ensemble, data)
+        if self.usual_care and data.cohort.names("treatment"):
+            ensemble.care = UsualCare.fit(data)
 
-        with one_thread_each() as cores, workers(cores) as pool:
-            work = np.maximum(decision.history.counts, CHUNK_EVENTS / ROWS)
-            arrays = joined(list(pool.map(answer, chunks(work, CHUNK_EVENTS))))
+    def answer(self, ensemble: Ensemble, question: Question) -> Estimate:
+        if not ensemble.regression.size and not any(map(is_adaptive, question.plans.values())):
+            return super().answer(ensemble, question)
+        arrays = _roll_out(ensemble, question)
         mean, centre, variance, deviations = (arrays.pop(name) for name in Forecast._fields)
-        extras = {"fate": arrays.pop("fate"), "dose": arrays.pop("dose")}
-        return Forecast(mean, centre, variance, np.moveaxis(deviations, -1, 0)), arrays, extras
-
-    def _rows(
-        self,
-        states: list[State],
-        subject: Int[np.ndarray, " rows"],
-        latest: np.ndarray,
-        course: Treatments,
-        policy: Policy,
-    ) -> Arrays:
-        history, after = self.decision.history.take(subject), self.after
-        static = torch.tensor(self.layout.scaling.encode_static(history), dtype=torch.float32)
-        measured_now = ~history.is_treatment & (history.time == self.decision.at[subject][history.owner])
-        is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
-        pauses = [self.risks.horizon * self.unit / PAUSES] if self.risks else []
-        start = Start(Belief.of(self.ensemble, states, static), latest, is_visit, self.unit, pauses)
-        given, moment, plain = [course], None, None
-        if any(policy):
-            walk = Rollout(start, course, policy, after)
-            moment, course, lanes = walk.run(), walk.average_course(), walk.executor.given()
-            given = [lanes.take(np.arange(len(subject)) * DRAWS + draw) for draw in range(DRAWS)]
-            pauses += [rule.every for rule in policy.rules]
-        if any(policy) or (self.risks and self.risks.weights.numel()):
-            plain = Rollout(start._replace(pauses=pauses), course, Policy(), after).run()
-        base = forecast_from(self.ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
-        arrays = self._corrected(Forecast(*(part[..., 0, :, :] for part in base)), moment or plain, plain)
-
-        summary = Summary(*(part[subject] for part in self.summary))
-        for reason, score in self.support.judge(summary, given, after, history.time_unit).items():
-            arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
-        return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
-
-    def _corrected(self, base: Forecast, moment: Moment | None, plain: Moment | None) -> Arrays:
-        """`plain` holds courses under the schedule that `base` forecasts."""
-        mean, centre, variance, deviations = base
-        doubts = self.risks.weights.shape[1] - 1 if self.risks else 0
-        extra, fate = np.zeros((doubts, *mean.shape)), np.zeros((*mean.shape[:2], 1 + doubts, 2))
-        if moment is not None and plain is not None:
-            # Each course counts by its chance of being event-free.
-            weights = moment.fate[..., -2:-1] + 1e-300
-            weights, fate = weights / weights.sum(0), moment.fate.mean(0)
-            ours, theirs = self._pooled(moment, weights[..., 0, :]), self._pooled(plain, np.array(1 / DRAWS))
-            in_logs = [scale.shift is not None for scale in self.layout.scaling.scales[: self.layout.outcomes]]
-            ratio = np.where(in_logs & (theirs[0] > 0), ours[0] / theirs[0], 1)
-            mean, deviations = np.where(in_logs, mean * ratio, mean + ours[0] - theirs[0]), deviations * ratio
-            centre, variance = centre + ours[1] - theirs[1], variance * ours[2] / theirs[2]
-            if self.risks and (binary := self.risks.binary):
-                chance, *rivals = np.moveaxis((weights * moment.chance).sum(0), 2, 0)
-                mean[..., binary], centre[..., binary], variance[..., binary] = chance, chance, chance * (1 - chance)
-                extra[..., binary] = (np.array(rivals) - chance) / np.sqrt(doubts)
-        deviations = np.moveaxis(np.concatenate([deviations, extra]), 0, -1)
-        return {"mean": mean, "centre": centre, "variance": variance, "deviations": deviations, "fate": fate}
-
-    def _pooled(self, moment: Moment, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-        centres, variances = (part[..., : self.layout.outcomes] for part in moment[:2])
-        centre = (weights * centres).sum(0)
-        variance = (weights * (variances + (centres - centre) ** 2)).sum(0)
-        return expectation(self.layout, centre, variance), centre, variance
-
-    def _require_possible(self, policy: Policy) -> None:
-        if policy.usual and "care" not in self.ensemble.followers:
-            raise DataError("Plan.usual() needs a model of usual care. Fit with usual_care=True.")
-        for rule in policy.rules:
-            if self.after.max() > MOST_REVIEWS * rule.every:
-                raise DataError(
-                    f"{rule.name!r} every {rule.every:g} is over {MOST_REVIEWS:,} reviews. Review less often."
-                )
+        extras = {name: arrays.pop(name) for name in EXTRAS}
+        return Estimate(Forecast(mean, centre, variance, np.moveaxis(deviations, -1, 0)), arrays, extras)
 
 
-def joined(parts: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _roll_out(ensemble: Ensemble, question: Question) -> Arrays:
+    """The fields of a forecast, the extras and the scores. Each history is encoded once."""
+    decision, plans, after, _, encode = question
+    courses, policies = zip(*(split(decision, plan, after.max()) for plan in plans.values()), strict=True)
+    for policy in {policy for each in policies for policy in each}:
+        _require_possible(ensemble, policy, after.max())
+    fixed, orders = Treatments.join(courses), max(decision.sizes(one, after.max()).max() for one in plans.values())
+    size = min(ROWS, 1 + QUERIES // len(after), 1 + ORDERS // int(1 + orders))
+
+    @torch.no_grad()
+    @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
+    def answer(chunk: np.ndarray) -> Arrays:
+        history = decision.history.take(chunk)
+        states = encode(chunk, history) if encode else encode_histories(ensemble, history, decision.at[chunk])
+        place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
+        parts, done = [], []
+        for policy, members in grouped([policies[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
+            for rows in np.array_split(members, -(-len(members) // size)):
+                subject = chunk[place[rows]]
+                course = fixed.take(plan[rows] * len(decision) + subject)
+                parts.append(_rows(ensemble, question, take(states, place[rows]), subject, course, policy))
+                done.append(rows)
+        order = np.concatenate(done).argsort().reshape(len(chunk), len(plans))
+        return {name: array[order] for name, array in joined(parts).items()}
+
+    with one_thread_each() as cores, workers(cores) as pool:
+        work = np.maximum(decision.history.counts, CHUNK_EVENTS / ROWS)
+        return joined(list(pool.map(answer, chunks(work, CHUNK_EVENTS))))
+
+
+def _rows(
+    ensemble: Ensemble,
+    question: Question,
+    states: States,
+    subject: Int[np.ndarray, " rows"],
+    course: Treatments,
+    policy: Policy,
+) -> Arrays:
+    """Arrays that begin with (rows, after), for pairs of a subject and a plan that share a policy."""
+    decision, after, scaling = question.decision, question.after, ensemble.layout.scaling
+    history, unit = decision.history.take(subject), scaling.per_model_time(decision.cohort.time_unit)
+    static = torch.tensor(scaling.encode_static(history), dtype=torch.float32)
+    measured_now = ~history.is_treatment & (history.time == decision.at[subject][history.owner])
+    is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
+    start = Start(ensemble.without_draws(states), static, decision.latest[subject], is_visit)
+    pauses = [ensemble.chart.horizon * unit / PAUSES] if ensemble.chart else []
+    given, adaptive, scheduled = [course], None, None
+    if any(policy):
+        rollout = Rollout(ensemble, start, course, policy, unit, pauses)
+        adaptive, course, given = rollout.run(after), rollout.average_course(), rollout.given()
+    if any(policy) or ensemble.regression.size:
+        reviews = [rule.every for rule in policy.rules]
+        scheduled = Rollout(ensemble, start, course, Policy(), unit, pauses + reviews).run(after)
+    base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
+    base = Forecast(*(part[..., 0, :, :] for part in base))
+    arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
+    for reason, score in question.judge(subject, given).items():
+        arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
+    return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
+
+
+def _uncorrected(base: Forecast) -> Arrays:
+    """For a fixed plan that is asked about beside a rule. With no events, everyone stays event-free."""
+    rows = base.mean.shape[:2]
+    survival = Survival(np.zeros((*rows, 1, 0)), np.ones((*rows, 1)), np.zeros((*rows, 1)))
+    forecast = base._replace(deviations=np.moveaxis(base.deviations, 0, -1))
+    return forecast._asdict() | survival._asdict() | {"quantiles": np.zeros((*rows, 0, len(LEVELS)))}
+
+
+def _corrected(ensemble: Ensemble, base: Forecast, courses: Moment, scheduled: Moment) -> Arrays:
+    """`base`, changed by how `courses` differ from those under the schedule that it forecasts."""
+    layout, regression, (mean, centre, variance, deviations) = ensemble.layout, ensemble.regression, base
+    weights = courses.survival.event_free + 1e-300  # An outcome is among those who are still event-free.
+    weights = weights / weights.sum(0)
+
+    def pooled(moment: Moment, weights: np.ndarray | float) -> tuple[Float[np.ndarray, "rows after outcomes"], ...]:
+        own = (part[..., : layout.outcomes] for part in (moment.expected.centre, moment.expected.variance))
+        centre, variance = mixture_moments(weights, *own)
+        return expectation(layout, centre, variance), centre, variance
+
+    new_mean, new_centre, new_variance = pooled(courses, weights[..., :1])
+    old_mean, old_centre, old_variance = pooled(scheduled, 1 / COURSES)
+    for index, gaussian in enumerate(gaussians(layout)):
+        mean[..., index], factor = gaussian.shifted(mean[..., index], old_mean[..., index], new_mean[..., index])
+        deviations[..., index] *= factor
+    more, quantiles = np.zeros((regression.draws, *mean.shape)), np.zeros((*mean.shape[:2], 0, len(LEVELS)))
+    for outcome, (likelihood, columns) in regression.outcomes.items():
+        parameters = courses.expected.parameters[..., columns]
+        mean[..., outcome], *draws = np.moveaxis((weights * likelihood.mean(parameters)).sum(0), 2, 0)
+        more[..., outcome] = (np.array(draws) - mean[..., outcome]) / np.sqrt(len(draws))
+        own = mixture_quantiles(likelihood, parameters[..., 0, :], weights[..., 0])
+        quantiles = np.concatenate([quantiles, own[:, :, None]], 2)
+    deviations = np.moveaxis(np.concatenate([deviations, more]), 0, -1)
+    forecast = Forecast(mean, centre + new_centre - old_centre, variance * new_variance / old_variance, deviations)
+    survival = {name: part.mean(0) for name, part in courses.survival._asdict().items()}
+    return forecast._asdict() | survival | {"quantiles": quantiles}
+
+
+def _require_possible(ensemble: Ensemble, policy: Policy, until: float) -> None:
+    if policy.usual and ensemble.care is None:
+        raise DataError("Plan.usual() needs a model of usual care. Fit with usual_care=True.")
+    for rule in policy.rules:
+        if until > MOST_REVIEWS * rule.every:
+            raise DataError(f"{rule.name!r} every {rule.every:g} is over {MOST_REVIEWS:,} reviews. Review less often.")
+        for name in set(rule.condition.names) - set(ensemble.members[0].modelled):
+            raise DataError(f"A rule reads {name!r}, which this model does not forecast. Name it in `covariates`.")

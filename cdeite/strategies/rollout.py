@@ -1,22 +1,23 @@
-"""The g-formula, course by course: simulate each visit, let the plan answer it, and feed both back to the filter."""
+"""The g-formula, course by course: simulate each visit, let the plan answer it, and feed both back to the model."""
 
 from __future__ import annotations
 
 from itertools import count
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from scipy.special import ndtr
 from scipy.stats import mode
+from torch import Tensor
 
-from cdeite.likelihoods.random_numbers import DRAWS, Rounds, uniforms
+from cdeite.likelihoods.random_numbers import antithetic, normal_noise
 from cdeite.likelihoods.readings import as_charted, draw_readings
-from cdeite.models.chart import Belief
-from cdeite.models.readout import risks_of
-from cdeite.models.usual_care import UsualCare
-from cdeite.strategies.incidence import across, then
+from cdeite.models.ensemble import Ensemble, Expected, States
+from cdeite.models.state import assign, map_state, take
+from cdeite.models.treatment import UsualCare
+from cdeite.strategies.incidence import Hazards, Survival, across
 from irregular_data.cohort import offsets_of
 from irregular_data.decision import Treatments
 from irregular_data.layout import VALUE_LIMIT
@@ -24,77 +25,84 @@ from irregular_data.policy import Executor, Policy, Table, Times, reached
 from solvers.control import Control
 from solvers.schedule import Events, Kind
 
+COURSES = 32  # That are simulated for each subject and plan.
+Lanes = Int[np.ndarray, " kept"]
+
 
 class Start(NamedTuple):
     """What is known at the decision, with a row for each subject and plan."""
 
-    belief: Belief
+    states: States
+    static: Float[Tensor, "rows static"]
     latest: Table
     is_visit: Bool[np.ndarray, " rows"]  # Whether usual care has yet to answer a measurement of that very instant.
-    unit: float  # The model's unit of time, in the cohort's.
-    pauses: list[float]  # Periods of further stops, which keep the integral of a hazard accurate.
 
 
 class Moment(NamedTuple):
-    """Each lane at one time. `fate` ends in each event's incidence, the chance of none, and its integral."""
+    """Each lane at one time."""
 
-    centre: Float[np.ndarray, "*lanes readings"]
-    variance: Float[np.ndarray, "*lanes readings"]
-    hazard: Float[np.ndarray, "*lanes 1+doubts events"]  # Per unit of the cohort's time.
-    chance: Float[np.ndarray, "*lanes 1+doubts binary"]
-    fate: Float[np.ndarray, "*lanes 1+doubts events+2"]
+    expected: Expected
+    survival: Survival  # Since the decision.
 
 
 class Rollout:
-    """DRAWS lanes for each row of `start`. Each goes from stop to stop of its own, and queries are side steps."""
+    """COURSES lanes for each row of `start`. Each lane stops at its own visits, orders and reviews.
 
-    def __init__(self, start: Start, course: Treatments, policy: Policy, after: Float[np.ndarray, " after"]) -> None:
-        ensemble = start.belief.ensemble
-        self.layout, self.risks, self.seed = ensemble.layout, risks_of(ensemble), ensemble.networks[0].seed
-        self.unit, self.after, self.usual = start.unit, after, list(policy.usual)
-        self.row, self.draw = np.divmod(np.arange(len(start.latest) * DRAWS), DRAWS)
-        self.belief, variables = start.belief.take(torch.from_numpy(self.row)), self.layout.scaling.variables
-        self.executor = Executor(variables, course.take(self.row), policy.rules, start.latest[self.row], start.pauses)
-        self.rounds = Rounds.draw(ensemble.networks[0].visits, after.max() / self.unit, self.seed)
+    A query branches off from the stop before it, so that asking changes no course. Times are in the cohort's unit.
+    """
+
+    def __init__(
+        self, ensemble: Ensemble, start: Start, course: Treatments, policy: Policy, unit: float, pauses: list[float]
+    ) -> None:
+        """`unit` is the model's unit of time. `pauses` are periods of further stops, which keep an integral accurate."""
+        self.ensemble, self.layout, self.seed = ensemble, ensemble.layout, ensemble.members[0].seed
+        self.row, self.draw = np.divmod(np.arange(len(start.latest) * COURSES), COURSES)
+        self.states, self.static, latest, self.is_visit = take(start, self.row)
+        self.executor = Executor(self.layout.scaling.variables, course.take(self.row), policy.rules, latest, pauses)
+        self.unit, self.usual = unit, list(policy.usual)
         self.now, self.visit = np.zeros(len(self.row)), np.zeros(len(self.row), np.int64)
-        self.is_visit = start.is_visit[self.row]
-        self.readings = np.full((len(self.row), self.layout.readings), np.nan)  # Those not yet fed to the filter.
-        self.doses = np.full((len(self.row), len(variables)), np.nan)
-        self.alarms = np.full(self.doses.shape, np.inf)  # When usual care next gives each treatment unprompted.
-        self.rang = np.zeros(self.doses.shape, bool)
-        self.unsummed = np.zeros(self.doses.shape)
-        self.checkpoints: list[tuple[np.ndarray, ...]] = []
+        # This instant's readings and doses, which the model has yet to be fed.
+        self.readings, self.doses = np.full((len(self.row), self.layout.readings), np.nan), np.full(latest.shape, np.nan)
+        self.next_usual = np.full(latest.shape, np.inf)  # When usual care next gives each treatment, if not at a visit.
+        self.unsummed = np.zeros(latest.shape)  # Boluses since the last stop that all of a row's lanes share.
+        self.shared_stops: list[tuple[np.ndarray, ...]] = []
 
-    def run(self) -> Moment:
-        """Arrays that begin with (draws, rows, after)."""
-        lanes, end = np.arange(len(self.row)), self.after.max()
-        moment = self._look(self.belief)
-        answers = Moment(*(part[:, None].repeat(len(self.after), 1) for part in moment))
-        waiting = np.tile(self.after > 0, (len(lanes), 1))
+    def run(self, after: Float[np.ndarray, " after"]) -> Moment:
+        """Arrays that begin with (courses, rows, after)."""
+        lanes, end = np.arange(len(self.row)), after.max()
+        schedule = self.ensemble.visits.draw(end / self.unit, COURSES, self.seed, normal_noise)
+        expected = self.ensemble.emit(self.states, self.static)
+        moment = Moment(expected, Survival.under(self._hazards(expected), self.now))
+        answers = map_state(lambda part: part[:, None].repeat(len(after), 1), moment)
+        waiting = np.tile(after > 0, (len(lanes), 1))
         for stop in count():
-            self._treat(stop)
-            visit = self.rounds.time[self.draw, self.visit] * self.unit
-            until = np.minimum(np.minimum(self.executor.next_stop(), visit), self.alarms.min(1)).clip(max=end)
-            lane, query = (waiting & reached(self.after, until[:, None])).nonzero()
+            self._treat(stop, reached(end, self.now) & (stop > 0))
+            visit = schedule.time[self.draw, self.visit] * self.unit
+            until = np.minimum(np.minimum(self.executor.next_stop(), visit), self.next_usual.min(1)).clip(max=end)
+            lane, query = (waiting & reached(after, until[:, None])).nonzero()
             if len(lane):
-                _, there = self._step(self.belief.take(torch.from_numpy(lane)), lane, self.after[query], moment)
-                for table, part in zip(answers, there, strict=True):
-                    table[lane, query] = part
+                assign(answers, (lane, query), self._step(lane, after[query], take(moment, lane))[1])
                 waiting[lane, query] = False
             if not waiting.any():
                 break
-            (self.belief, moment), self.now = self._step(self.belief, lanes, until, moment), until
-            self.is_visit, self.rang = reached(visit, until), reached(self.alarms, until[:, None])
-            self._measure(moment)
-        return Moment(*(part.reshape(len(lanes) // DRAWS, DRAWS, *part.shape[1:]).swapaxes(0, 1) for part in answers))
+            (self.states, moment), self.now = self._step(lanes, until, moment), until
+            self.is_visit, place = reached(visit, until), (self.draw, self.visit)
+            self._measure(moment.expected, schedule.seen[place] & self.is_visit[:, None], schedule.noise[place])
+            self.visit += self.is_visit
+        return map_state(lambda part: part.reshape(len(lanes) // COURSES, COURSES, *part.shape[1:]).swapaxes(0, 1), answers)
+
+    def given(self) -> list[Treatments]:
+        """For each course, the doses that every row got."""
+        lanes = self.executor.given()
+        return [lanes.take(np.flatnonzero(self.draw == draw)) for draw in range(COURSES)]
 
     def average_course(self) -> Treatments:
         """A fixed schedule for each row: the mean of its draws' doses, at the stops that they all share."""
         holds, variables = self.executor.holds, self.layout.scaling.variables
-        lane, time, doses = map(np.concatenate, zip(*self.checkpoints, strict=True))
+        lane, time, doses = map(np.concatenate, zip(*self.shared_stops, strict=True))
         order = lane.argsort(kind="stable")
         rank = np.arange(len(lane)) - np.searchsorted(lane[order], lane[order])
-        order = order[np.lexsort((lane[order], rank, self.row[lane[order]]))].reshape(-1, DRAWS)
+        order = order[np.lexsort((lane[order], rank, self.row[lane[order]]))].reshape(-1, COURSES)
         row, time, doses = self.row[lane[order[:, 0]]], time[order].min(1), np.nan_to_num(doses[order], nan=-1)
         mean = doses[:, 0] + (doses - doses[:, :1]).mean(1)  # Exact where the draws agree.
         if choices := [index for index, variable in enumerate(variables) if variable.categories]:
@@ -102,89 +110,81 @@ class Rollout:
         before = np.where(np.diff(row, prepend=-1)[:, None] == 0, np.roll(mean, 1, 0), 0)
         before[np.ix_(np.diff(row, prepend=-1) != 0, choices)] = -1
         stop, variable = ((mean != before * holds) & (mean >= 0)).nonzero()
-        offsets = offsets_of(np.bincount(row[stop], minlength=len(self.row) // DRAWS))
+        offsets = offsets_of(np.bincount(row[stop], minlength=len(self.row) // COURSES))
         return Treatments(
-            offsets, time[stop], variable, mean[stop, variable], self.executor.course.known_until[::DRAWS]
+            offsets, time[stop], variable, mean[stop, variable], self.executor.course.known_until[::COURSES]
         )
 
-    def _step(
-        self, belief: Belief, lanes: Int[np.ndarray, " kept"], until: Times, before: Moment
-    ) -> tuple[Belief, Moment]:
-        """`belief` holds these lanes, and `before` every lane."""
-        later, everyone = belief.advance(self._control(lanes, until)), np.arange(len(lanes))
-        moment = self._look(later)
-        if not moment.hazard.size:
-            return later, moment
+    def _step(self, lanes: Lanes, until: Times, before: Moment) -> tuple[States, Moment]:
+        states, expected = self._advance(lanes, until)
+        if not self.ensemble.regression.events:
+            return states, Moment(expected, before.survival)
+        ends = (self._hazards(before.expected), self._hazards(expected))
+        step = across(lambda some, at: self._hazards(self._advance(some, at)[1]), lanes, (self.now[lanes], until), ends)
+        return states, Moment(expected, before.survival.then(step))
 
-        def hazards_at(rows: np.ndarray, times: Times) -> np.ndarray:
-            own = belief if np.array_equal(rows, everyone) else belief.take(torch.from_numpy(rows))
-            return self._look(own.advance(self._control(lanes[rows], times))).hazard
+    def _advance(self, lanes: Lanes, until: Times) -> tuple[States, Expected]:
+        is_all = np.array_equal(lanes, np.arange(len(self.row)))
+        states, static = (self.states, self.static) if is_all else take((self.states, self.static), lanes)
+        states = self.ensemble.advance(states, self._control(lanes, until))
+        return states, self.ensemble.emit(states, static)
 
-        step = across(hazards_at, everyone, (self.now[lanes], until), (before.hazard[lanes], moment.hazard))
-        return later, moment._replace(fate=then(before.fate[lanes], step))
+    def _hazards(self, expected: Expected) -> Hazards:
+        return self.ensemble.regression.hazards(expected.parameters) / self.unit
 
-    def _look(self, belief: Belief) -> Moment:
-        """The fate is that of no time at all."""
-        centre, variance = belief.expect()
-        hazard, chance = self.risks.read(belief, centre) if self.risks else np.zeros((2, len(centre), 1, 0))
-        fate = np.zeros((*hazard.shape[:2], hazard.shape[2] + 2))
-        fate[..., -2] = 1
-        return Moment(centre.double().numpy(), variance.double().numpy(), hazard / self.unit, chance, fate)
-
-    def _measure(self, moment: Moment) -> None:
-        noise, scaling = self.rounds.noise[self.draw, self.visit], self.layout.scaling
-        values = draw_readings(self.layout, moment.centre, moment.variance, noise)
-        if self.risks:
-            values[:, self.risks.binary] = ndtr(-noise[:, self.risks.binary]) < moment.chance[:, 0]
-            values[~self.risks.is_measured(self.belief)] = np.nan
-        self.readings = np.where(self.rounds.seen[self.draw, self.visit] & self.is_visit[:, None], values, np.nan)
-        self.visit += self.is_visit
-        charted = np.full(self.doses.shape, np.nan)
-        for slot in self.layout.slots:
-            if slot.kind == Kind.READING and slot.level < 0:
-                charted[:, slot.variable] = as_charted(scaling.scales[slot.variable], self.readings[:, slot.column])
+    def _measure(self, expected: Expected, seen: Bool[np.ndarray, "lanes readings"], noise: np.ndarray) -> None:
+        """Draw the readings that are `seen`, from standard normal noise."""
+        if self.ensemble.chart:
+            seen = seen & self.ensemble.chart.is_measured(self.states["chart"])[:, None]
+        layout, charted = self.layout, np.full(self.doses.shape, np.nan)
+        self.readings = np.where(seen, draw_readings(layout, expected.centre, expected.variance, noise), np.nan)
+        for variable, _, column, level in layout.slots[: layout.readings]:
+            if level < 0:
+                charted[:, variable] = as_charted(layout.scaling.scales[variable], self.readings[:, column])
+        for outcome, (likelihood, own) in self.ensemble.regression.outcomes.items():
+            drawn = likelihood.sample(expected.parameters[:, 0, own], ndtr(noise[:, outcome]))
+            charted[:, outcome] = np.where(seen[:, outcome], drawn, np.nan)
+            self.readings[:, outcome] = layout.scaling.scales[outcome].apply(charted[:, outcome])
         self.executor.note(charted)
 
-    def _treat(self, stop: int) -> None:
-        executor, is_over = self.executor, reached(self.after.max(), self.now) & (stop > 0)
-        shared = np.flatnonzero(reached(executor.next_stop(), self.now) & ~is_over)
-        doses = executor.due(self.now)
-        if self.usual:
-            care = cast(UsualCare, self.belief.ensemble.followers["care"])
-            first, kinds = doses.shape[1] - len(care.doses), len(care.doses)
-            luck = np.split(uniforms([self.seed, stop, 2], 3 * kinds)[self.draw], 3, 1)
+    def _treat(self, stop: int, is_over: Bool[np.ndarray, " lanes"]) -> None:
+        executor, care = self.executor, self.ensemble.care if self.usual else None
+        shared, doses = np.flatnonzero(reached(executor.next_stop(), self.now) & ~is_over), executor.due(self.now)
+        if care:
+            first, random = doses.shape[1] - len(care.doses), np.random.default_rng([self.seed, stop])
+            whether, which, when = antithetic(random, COURSES, 3, len(care.doses))[self.draw].swapaxes(0, 1)
             # What goes on running is known before usual care decides whether to change it.
             executor.give(self.now, np.where(executor.holds, doses, np.nan))
-            self.doses = executor.running.copy()
-            chosen = care.decide(*self._aside(), self.is_visit, self.rang[:, first:], (luck[0], luck[1]))
+            self.doses, is_due = executor.running.copy(), reached(self.next_usual[:, first:], self.now[:, None])
+            chosen = care.decide(self._known_to(care)[0], self.is_visit, is_due, (whether, which))
             doses[:, self.usual] = chosen[:, np.array(self.usual) - first]
         executor.give(self.now, np.where(is_over[:, None], np.nan, doses))
         self.doses = np.where(executor.holds, executor.running, np.where(doses > 0, doses, np.nan))
-        if self.usual:
-            wait = care.wait(*self._aside(), luck[2])[:, np.array(self.usual) - first]
-            self.alarms[:, self.usual] = self.now[:, None] + wait * self.unit
+        if care:
+            wait = care.wait(*self._known_to(care), when)[:, np.array(self.usual) - first]
+            self.next_usual[:, self.usual] = self.now[:, None] + wait * self.unit
         self.unsummed += np.nan_to_num(self.doses) * ~executor.holds
-        self.checkpoints.append((shared, self.now[shared], np.where(executor.holds, self.doses, self.unsummed)[shared]))
+        self.shared_stops.append((shared, self.now[shared], np.where(executor.holds, self.doses, self.unsummed)[shared]))
         self.unsummed[shared] = 0
 
-    def _aside(self) -> tuple[Belief, torch.Tensor]:
-        """What the model of usual care knows after this instant's events so far, and the inputs that then hold."""
-        lanes = np.arange(len(self.row))
-        is_input = [slot.kind == Kind.INPUT for slot in self.layout.slots]
-        inputs = torch.from_numpy(np.nan_to_num(self._slots(lanes)[:, is_input])).float()
-        return self.belief.only("chart", "care").advance(self._control(lanes, self.now)), inputs
+    def _known_to(self, care: UsualCare) -> tuple[Tensor, Float[np.ndarray, "lanes 1"]]:
+        """Its features after this instant's events so far, and the record's age."""
+        lanes, is_input = np.arange(len(self.row)), [slot.kind == Kind.INPUT for slot in self.layout.slots]
+        running = torch.from_numpy(np.nan_to_num(self._slots(lanes)[:, is_input])).float()
+        states = self.ensemble.advance({name: self.states[name] for name in ("chart", "care")}, self._control(lanes, self.now))
+        return care.features(states["care"], states["chart"], running, self.static), states["chart"].age.double().numpy()
 
-    def _slots(self, lanes: Int[np.ndarray, " kept"]) -> Float[np.ndarray, "kept slots"]:
+    def _slots(self, lanes: Lanes) -> Float[np.ndarray, "kept slots"]:
         columns, scales, doses = [self.readings[lanes]], self.layout.scaling.scales, self.doses[lanes]
         for slot in self.layout.slots[self.layout.readings :]:
             dose = doses[:, slot.variable]
             columns.append(scales[slot.variable].apply(dose) if slot.level < 0 else dose == slot.level)
         return np.column_stack(columns).clip(-VALUE_LIMIT, VALUE_LIMIT)
 
-    def _control(self, lanes: Int[np.ndarray, " kept"], until: Times) -> Control:
+    def _control(self, lanes: Lanes, until: Times) -> Control:
         """This instant's readings and doses, and the flow from them."""
         table, (_, kind, column, _) = self._slots(lanes), np.array(self.layout.slots).T
         (lane, slot), start = (~np.isnan(table)).nonzero(), self.now[lanes] / self.unit
         offsets = offsets_of(np.bincount(lane, minlength=len(lanes)))
         events = Events(offsets, start[lane], kind[slot], column[slot], table[lane, slot])
-        return self.layout.control(events, until / self.unit, self.belief.static.numpy()[lanes], start)
+        return self.layout.control(events, until / self.unit, self.static.numpy()[lanes], start)

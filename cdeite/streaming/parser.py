@@ -27,7 +27,6 @@ from irregular_data.readers.table import Table, labels
 from irregular_data.scaling import Scaling
 
 COLUMNS = ("subject", "time", "variable", "value", "end", "reported", "unit")  # Also the order in a tuple.
-OPTIONS = ("convert", "censored", "repeats", "date_only", *FILE_OPTIONS)
 NUMBERS, INTEGERS = (float, int, np.float64, np.int64), (int, np.int64)
 SIGNED = ("auto", "continuous")
 ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?")
@@ -45,8 +44,6 @@ Event = tuple[Any, Row | Fact]  # With its subject.
 
 class EventParser:
     def __init__(self, scaling: Scaling, cohort: Cohort, ignore_unknown: bool = False, **options: Any) -> None:
-        for name in options:
-            require_known("option", name, ["ignore_unknown", *COLUMNS, *OPTIONS])
         self.scaling, self.clock, self.ignore_unknown = scaling, cohort.clock, ignore_unknown
         self.numbered = cohort.subjects.dtype.kind == "i"
         self.features = {feature.name: feature for feature in scaling.static}

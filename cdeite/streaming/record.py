@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from cdeite.models.forecast import State
+from cdeite.models.ensemble import States
 
 
 class Row(NamedTuple):
@@ -36,7 +36,7 @@ class Snapshot(NamedTuple):
     began: float = nan
     known: float = -inf  # It holds results reported up to this time,
     pending: float = inf  # and lacks one that is reported at this time.
-    states: list[State] | None = None
+    states: States | None = None
     latest: Float[np.ndarray, "3 variables"] = np.empty(
         (3, 0)
     )  # The time, variable and value of each one's last event.

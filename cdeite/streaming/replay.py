@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float, Int
 
 from cdeite.diagnostics.positivity import Summary
 from cdeite.diagnostics.positivity.exposure import MEMORIES, TOTALS, Exposure
 from cdeite.estimators.fitted import Fitted
-from cdeite.models.forecast import State
+from cdeite.models.ensemble import States
+from cdeite.models.state import beginning, concatenate, take
 from cdeite.streaming.record import Record, Snapshot
 from cdeite.streaming.store import PatientStore
 from irregular_data.cohort import Cohort, offsets_of
@@ -32,24 +32,25 @@ class Replay:
     ) -> None:
         self.fitted, self.store, self.records = fitted, store, records
         self.horizon = fitted.horizon_in(store.clock.unit)
-        self.origin = Snapshot(np.zeros((len(fitted.support.drugs.names), TOTALS + len(MEMORIES))))
+        self.origin = Snapshot(np.zeros((len(fitted.positivity.drugs.names), TOTALS + len(MEMORIES))))
         self.points = [record.resume(time) or self.origin for record, time in zip(records, at, strict=True)]
         self.decision = Decision(self._recent(roster, at + 1.01 * self.horizon), at, whole, roster)
 
     def summary(self) -> Summary:
         exposure = self._expose(self.decision.history, self.points, self.decision.at)
-        return self.fitted.support.summarise(self.decision)._replace(exposure=exposure)
+        return self.fitted.positivity.summarise(self.decision)._replace(exposure=exposure)
 
-    def encode(self, positions: Int[np.ndarray, " subjects"], history: Cohort) -> list[State]:
+    def encode(self, positions: Int[np.ndarray, " subjects"], history: Cohort) -> States:
         """The states at the decision time of the patients at these positions."""
         points, at = [self.points[position] for position in positions], self.decision.at[positions]
-        while True:
+        while all(member.resumable for member in self.fitted.ensemble.members):
             ends = np.array([_next_stop(history, lane, point, at[lane]) for lane, point in enumerate(points)])
             if not len(lanes := np.flatnonzero(~np.isnan(ends))):
-                return self._advance(history, points, at)
+                break
             reached = self._reach(history.take(lanes), [points[lane] for lane in lanes], ends[lanes])
             for lane, point in zip(lanes, reached, strict=True):
                 points[lane] = self.records[positions[lane]].mark(points[lane], point, at[lane], self.store.rates)
+        return self._advance(history, points, at)
 
     def _recent(self, roster: Cohort, until: Times) -> Cohort:
         pairs = list(zip(self.records, self.points, strict=True))
@@ -57,7 +58,7 @@ class Replay:
             [*point.running, *record.between(point.time, end)]
             for (record, point), end in zip(pairs, until, strict=True)
         ]
-        new = self.store.settle(self.records, rows)
+        new = self.store.resolve(self.records, rows)
         since = new["time"] > np.array([point.time for point in self.points])[new["subject"]]
         old = np.concatenate([point.latest for point in self.points], 1)
         carried = np.repeat(np.arange(len(pairs)), [point.latest.shape[1] for point in self.points])
@@ -89,11 +90,11 @@ class Replay:
             last = first + history.time[first:last].searchsorted(end, "right")
             latest = np.sort(last - 1 - np.unique(history.variable[first:last][::-1], return_index=True)[1])
             events = np.stack([part[latest] for part in (history.time, history.variable, history.value)])
-            own = [tuple(part[lane : lane + 1].clone() for part in state) for state in states]
+            own = take(states, np.array([lane]))
             reached.append(Snapshot(exposure[lane].copy(), end, began[lane], states=own, latest=events))
         return reached
 
-    def _advance(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> list[State]:
+    def _advance(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> States:
         ensemble, layout = self.fitted.ensemble, self.fitted.ensemble.layout
         began, unit = np.fmin(history.starts, ends), layout.scaling.per_model_time(history.time_unit)
         marks = np.array([point.time for point in points])
@@ -108,15 +109,9 @@ class Replay:
         )
         if not any(point.states for point in points):
             return ensemble.advance(None, control)
-        saved = [point.states for point in points]
-        if not all(saved):
-            lanes = torch.arange(len(points))
-            fresh = ensemble.advance(None, control.cut(lanes, 0 * lanes, 0 * lanes)[0])
-            saved = [
-                own or [tuple(part[[lane]] for part in state) for state in fresh] for lane, own in enumerate(saved)
-            ]
-        states = [tuple(map(torch.cat, zip(*member, strict=True))) for member in zip(*saved, strict=True)]
-        return ensemble.advance(states, control)
+        fresh = {} if all(point.states for point in points) else ensemble.advance(None, beginning(control))
+        saved = [point.states or take(fresh, np.array([lane])) for lane, point in enumerate(points)]
+        return ensemble.advance(concatenate(saved), control)
 
     def _expose(self, history: Cohort, points: Sequence[Snapshot], ends: Times) -> Exposure:
         marks = np.array([point.time for point in points])
@@ -126,7 +121,7 @@ class Replay:
         )
         rows = replace(rows, time=rows.time - since[rows.owner])
         start, lanes = np.stack([point.exposure for point in points]), np.arange(len(points))
-        return self.fitted.support.drugs.expose(rows, self.horizon, lanes, ends - since, inclusive=True, start=start)
+        return self.fitted.positivity.drugs.expose(rows, self.horizon, lanes, ends - since, inclusive=True, start=start)
 
 
 def _next_stop(history: Cohort, lane: int, point: Snapshot, at: float) -> float:

@@ -54,7 +54,7 @@ class PatientStore:
                 step()
             raise
 
-    def settle(self, records: Sequence[Record], rows: Sequence[Sequence[Row]]) -> Rows:
+    def resolve(self, records: Sequence[Record], rows: Sequence[Sequence[Row]]) -> Rows:
         """These rows of each record, merged and ordered as a reader would."""
         table = np.array([row for part in rows for row in part], float).reshape(-1, len(Row._fields))
         columns = dict(zip(Row._fields, table.T.copy(), strict=True))

@@ -1,4 +1,4 @@
-"""What a user holds: events go in, and forecasts come out."""
+"""A stream: events go in, and forecasts come out."""
 
 from __future__ import annotations
 
@@ -28,14 +28,27 @@ class Stream:
     """A fitted model following patients. Its answers are those of `predict` on each whole record.
 
     `update` checks and files events. The next forecast steps through them, from the last snapshot
-    that they left standing. Threads may share a stream, and take turns.
+    that they left standing. Threads may share a stream, and take turns. `Estimator.stream` makes one.
+
+    Args:
+        fitted: What the estimator's fit left.
+        cohort: The records to start from.
+        options: How to read the events that will arrive.
+
+    Example:
+        >>> live = model.stream(cohort.subset([]))
+        >>> live.update([(101, 0.0, "map", 61), (101, 0.2, "fluid", 500)])
+        >>> live.predict(after=[1, 2])["mean"].shape
+        (1, 1, 2, 1)
     """
 
-    def __init__(self, fitted: Fitted, cohort: Cohort, **options: Any) -> None:
-        require_cohort(cohort)
+    def __init__(self, fitted: Fitted, cohort: Cohort, options: Mapping[str, Any]) -> None:
+        if fitted.strategy.couples:
+            raise DataError("A stream follows each subject alone, but this model couples them. Call predict instead.")
+        fitted.strategy.check(require_cohort(cohort))
         cohort = fitted.scaling.align(cohort)
         self._fitted, self._lock = fitted, threading.Lock()
-        self._parser = EventParser(fitted.scaling, cohort, **options)
+        self._parser = EventParser(fitted.scaling, cohort, **{name: given for name, given in options.items() if given is not None or name == "unit"})
         self._store = PatientStore(cohort, self._parser)
         self._blank = replace(cohort.take(np.arange(0)), person=None)
         self.audit: Counter[str] = Counter()  # Rows left out or adjusted, counted by cause.
@@ -78,7 +91,7 @@ class Stream:
     ) -> xr.Dataset:
         """As the model's `predict`. `subjects` is one patient or a list, by default all that `at` covers."""
         require_level(level)
-        return self._answer(at, after, named(plans), subjects).prediction(level, self._fitted.calibration)
+        return self._answer(at, after, named(plans), subjects).prediction(level)
 
     @lists_options
     def effect(

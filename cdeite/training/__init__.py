@@ -1,1 +1,1 @@
-"""Training data, batches, and the one loop that every network is trained by."""
+"""The one training loop, and the fit of each part of an ensemble."""

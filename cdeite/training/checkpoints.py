@@ -13,25 +13,34 @@ import pandas as pd
 import torch
 from torch import nn
 
+from cdeite.training.process_group import ProcessGroup
 from irregular_data.archive import read_archive, write_archive
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.files import writing
 
 INTERVAL = 30.0  # Seconds.
-VERSION = 3  # Of what a checkpoint holds. A fit passes over files of another.
+VERSION = 4  # Of what a checkpoint holds. A fit passes over files of another.
 
 
-def fingerprint(cohort: Cohort, ends: np.ndarray, settings: str) -> str:
+def fingerprint(cohort: Cohort, settings: str) -> str:
     """The same for two fits only if they would train alike."""
     digest = hashlib.sha256(f"{VERSION}{settings}{cohort.variables}{cohort.clock}".encode())
     labels = pd.util.hash_pandas_object(cohort.static.assign(**{" ": cohort.person}), index=False).to_numpy()
-    for array in (cohort.offsets, cohort.time, cohort.variable, cohort.value, ends, labels, *(cohort.graph or ())):
+    for array in (cohort.offsets, cohort.time, cohort.variable, cohort.value, cohort.ends, labels, *(cohort.graph or ())):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
 
-def checkpoint_stem(folder: str | PathLike[str], identity: str) -> Path:
+def shared_checkpoints(
+    cohort: Cohort, settings: str, group: ProcessGroup, folder: str | PathLike[str] | None
+) -> Path | None:
+    """What the names of this fit's files begin with. It also checks that torchrun's processes have the same fit."""
+    identity = fingerprint(cohort, settings) if group.size > 1 or folder is not None else ""
+    if group.size > 1:
+        group.require_same(identity)
+    if folder is None:
+        return None
     stem = Path(folder).expanduser() / identity[:16]
     with writing(folder):
         stem.parent.mkdir(parents=True, exist_ok=True)
@@ -41,8 +50,8 @@ def checkpoint_stem(folder: str | PathLike[str], identity: str) -> Path:
 class Checkpoint:
     """One network's file. Its name comes from the fit and the starting weights, so no other network can pick it up."""
 
-    def __init__(self, stem: Path, module: nn.Module) -> None:
-        weights = b"".join(tensor.cpu().numpy().tobytes() for tensor in module.state_dict().values())
+    def __init__(self, stem: Path, name: str, module: nn.Module) -> None:
+        weights = name.encode() + b"".join(tensor.cpu().numpy().tobytes() for tensor in module.state_dict().values())
         self.path = stem.with_name(f"{stem.name}-{hashlib.sha256(weights).hexdigest()[:16]}.checkpoint")
         self.written = time.monotonic()
 

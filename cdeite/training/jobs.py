@@ -1,19 +1,18 @@
 """Run several pieces of training at once, under one progress bar."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from cdeite.models.data import Job
 from cdeite.training.process_group import under_torchrun
 from solvers.threads import one_thread_each, workers
 
 MOST_AT_ONCE = 3  # Much of an update holds the GIL, so more threads only queue for it.
-
-Job = Iterator[float]  # Work that yields the share of it that is done.
 
 
 def run_jobs(jobs: Sequence[Job], label: str, device: torch.device) -> None:
@@ -35,17 +34,17 @@ def run_jobs(jobs: Sequence[Job], label: str, device: torch.device) -> None:
             raise
         done[index] = 1.0
 
-    alone = not under_torchrun()  # A team's processes must meet their jobs in one order.
-    _settle(device)
+    alone = not under_torchrun()  # A group's processes must meet their jobs in one order.
+    _synchronise(device)
     with bar, one_thread_each() as cores, workers(min(cores, MOST_AT_ONCE) if alone else 1) as pool:
         try:
             list(pool.map(work, range(len(jobs))))
         finally:
             stop.set()  # So that an interrupt does not wait for the other jobs.
-    _settle(device)
+    _synchronise(device)
 
 
-def _settle(device: torch.device) -> None:
+def _synchronise(device: torch.device) -> None:
     """Each job has its own stream, which does not wait for the others."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -2,29 +2,28 @@
 
 import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.models.data import Positions, TrainingData
+from cdeite.models.data import Job, Objective, Positions, TrainingData
 from cdeite.training.checkpoints import Checkpoint
-from cdeite.training.jobs import Job
+from cdeite.training.jobs import run_jobs
+from cdeite.training.process_group import ProcessGroup
+from cdeite.training.settings import TrainingSettings
 from cdeite.training.soap import Soap
 
-EPOCHS, LEAST_UPDATES, MOST_EVENTS = 25, 400, 8_000_000
-AMPLE_UPDATES = 1500  # Past this many, a team's batch grows with its size.
-RATE, WEIGHT_DECAY = 0.02, 0.1
-SPARSITY = 0.04  # The lasso penalty, times the root of the number of events.
-CHECKS, PATIENCE = 10, 3
+LEAST_UPDATES, MOST_EVENTS = 400, 8_000_000
+AMPLE_UPDATES = 1500  # Past this many, a process group's batch grows with its size.
 SPIKE, STRIKES, LEAST_PACE = 100.0, 3, 1 / 16
-
-Objective = Callable[[Positions, float], Tensor]  # From a batch and the share of training done, to a mean loss.
-Validation = Callable[[], Float[np.ndarray, " subjects"]]  # Each held-out subject's loss.
+HISTORY = ["model", "network", "update", "training_loss", "held_out_loss"]
 
 
 @dataclass
@@ -44,7 +43,7 @@ class EarlyStopping:
 
 
 @dataclass
-class Brake:
+class ExplosionGuard:
     """Notices when gradients explode. They then mean nothing, so training would not recover by itself."""
 
     usual: float | None = None  # The log of the gradient's recent norm.
@@ -66,74 +65,86 @@ class Brake:
         return True
 
 
-def train(
-    module: nn.Module,
-    objective: Objective,
-    validate: Validation,
-    data: TrainingData,
-    random: np.random.Generator,
-    *,
-    rate: float = RATE,
-    usual_epochs: float = EPOCHS,
-    most_updates: int | None = None,
-) -> Job:
-    """SOAP with a lasso penalty and a rate that rises and falls once. Ends with the best weights in `module`.
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The `Trainer`: SOAP with a lasso penalty, and a rate that rises and falls once."""
 
-    `random` is the generator that the objective draws from, which a checkpoint has to keep. `usual_epochs`
-    serves a cohort of middling size if the user gave no number, and `most_updates` holds whatever they gave.
-    """
-    team, (per_epoch, updates) = data.team, _schedule(data, usual_epochs)
-    updates = min(updates, most_updates or updates)
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
-    groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": others, "weight_decay": 0.0}]
-    optimiser = Soap(groups)
-    shuffle, lasso = int(random.integers(1 << 62)), SPARSITY / math.sqrt(data.mean_events * len(data.train))
-    checkpoint, best, done = data.checkpoints and Checkpoint(data.checkpoints, module), EarlyStopping(), 0
-    brake, first_weights = Brake(), copy.deepcopy(module.state_dict())
-    if checkpoint and (saved := checkpoint.read()):
-        module.load_state_dict(saved["module"])
-        optimiser.load_state_dict(saved["optimiser"])
-        best, done, random.bit_generator.state = EarlyStopping(**saved["best"]), saved["done"], saved["random"]
-        brake = Brake(**saved["brake"])
+    settings: TrainingSettings = field(default_factory=TrainingSettings)
+    epochs: int | None = None
+    group: ProcessGroup = field(default_factory=ProcessGroup)
+    checkpoints: Path | None = None  # What the names of checkpoint files begin with.
+    logs: dict[str, list[list[list[float]]]] = field(default_factory=dict)  # By name, each network's checks.
 
-    batches: list[Positions] = []
-    while done < updates:
-        epoch, turn = divmod(done, per_epoch)
-        if not turn or not batches:
-            batches = np.array_split(np.random.default_rng([shuffle, epoch]).permutation(data.train), per_epoch)
-        done += 1
-        progress = done / updates
-        for group in optimiser.param_groups:
-            group["lr"] = rate * brake.pace * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
-        optimiser.zero_grad()
-        if len(mine := batches[turn][team.rank :: team.size]) and (loss := objective(mine, progress)).requires_grad:
-            (loss * (len(mine) * team.size / len(batches[turn]))).backward()
-        team.share_gradients(parameters)
-        if brake.trips(_step(optimiser, weights, parameters, lasso)):
-            module.load_state_dict(best.weights or first_weights)
-            optimiser.state.clear()
-        if done * CHECKS // updates > (done - 1) * CHECKS // updates:
-            with torch.no_grad():  # The team's mean, so that round-off cannot make one process stop alone.
-                best.consider(module, team.mean(torch.from_numpy(validate())))
-            done = updates if best.misses >= PATIENCE and progress > 0.5 else done
-        if checkpoint and not team.rank and (checkpoint.is_due or done == updates):
-            state: dict[str, Any] = {"module": module.state_dict(), "optimiser": optimiser.state_dict()}
-            state |= {"best": vars(best), "brake": vars(brake)}
-            checkpoint.write(state | {"done": done, "random": random.bit_generator.state})
-        yield progress
-    if best.weights is None:
-        raise ArithmeticError("Training never gave a finite held-out loss. Look for extreme values in the cohort.")
-    module.load_state_dict(best.weights)
+    def run(self, jobs: Sequence[Job], label: str, device: torch.device) -> None:
+        run_jobs(jobs, label, device)
 
+    def mean(self, tensor: Tensor) -> Tensor:
+        return self.group.mean(tensor)
 
-def _schedule(data: TrainingData, usual_epochs: float = EPOCHS) -> tuple[int, int]:
-    """The number of updates in an epoch, and in all."""
-    size = int(np.clip(min(len(data.train) // 8, 20_000 / data.mean_events), 4, 32))
-    per_epoch, events = math.ceil(len(data.train) / size), data.mean_events * len(data.train)
-    epochs = data.epochs or max(min(max(usual_epochs, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
-    per_epoch = math.ceil(per_epoch / np.clip(epochs * per_epoch / AMPLE_UPDATES, 1, data.team.size))
-    return per_epoch, math.ceil(epochs * per_epoch)
+    def minimise(self, objective: Objective, data: TrainingData) -> Job:
+        """The job ends with the best weights in the objective's module."""
+        self.logs.setdefault(objective.name, []).append(log := [])  # Now, since jobs start in any order.
+        return self._descend(objective, data, log)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        logs = self.logs.items()
+        return pd.DataFrame([(name, n, *row) for name, each in logs for n, log in enumerate(each) for row in log], None, HISTORY)
+
+    def _descend(self, objective: Objective, data: TrainingData, log: list[list[float]]) -> Job:
+        module, random, group, settings = objective.module, objective.random, self.group, self.settings
+        per_epoch, updates = self._schedule(objective, data)
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
+        optimiser = Soap([{"params": weights, "weight_decay": settings.weight_decay}, {"params": others}])
+        shuffle, lasso = int(random.integers(1 << 62)), settings.sparsity / math.sqrt(data.mean_events * len(data.train))
+        checkpoint = self.checkpoints and Checkpoint(self.checkpoints, objective.name, module)
+        best, guard, done, recent, first_weights = EarlyStopping(), ExplosionGuard(), 0, [], copy.deepcopy(module.state_dict())
+        if checkpoint and (saved := checkpoint.read()):
+            module.load_state_dict(saved["module"])
+            optimiser.load_state_dict(saved["optimiser"])
+            best, guard, done = EarlyStopping(**saved["best"]), ExplosionGuard(**saved["guard"]), saved["done"]
+            random.bit_generator.state, log[:], recent = saved["random"], saved["log"], saved["recent"]
+
+        batches: list[Positions] = []
+        while done < updates:
+            epoch, turn = divmod(done, per_epoch)
+            if not turn or not batches:
+                batches = np.array_split(np.random.default_rng([shuffle, epoch]).permutation(data.train), per_epoch)
+            done += 1
+            progress, rate = done / updates, settings.learning_rate * objective.pace * guard.pace
+            for own in optimiser.param_groups:
+                own["lr"] = rate * min(progress / 0.05, 0.01 + (1 - progress) / 0.95)
+            optimiser.zero_grad()
+            mine = batches[turn][group.rank :: group.size]
+            if len(mine) and (loss := objective.loss(mine, progress)).requires_grad:
+                (loss * (len(mine) * group.size / len(batches[turn]))).backward()
+                recent.append(loss.item())
+            group.share_gradients(parameters)
+            if guard.trips(_step(optimiser, weights, parameters, lasso)):
+                module.load_state_dict(best.weights or first_weights)
+                optimiser.state.clear()
+            if done * settings.checks // updates > (done - 1) * settings.checks // updates:
+                with torch.no_grad():
+                    best.consider(module, held_out := group.mean(objective.validate().cpu()))
+                log.append([done, float(np.mean(recent or np.nan)), held_out.mean().item()])
+                done, recent = updates if best.misses >= settings.patience and progress > 0.5 else done, []
+            if checkpoint and not group.rank and (checkpoint.is_due or done == updates):
+                state: dict[str, Any] = {"module": module.state_dict(), "optimiser": optimiser.state_dict()}
+                state |= {"best": vars(best), "guard": vars(guard), "log": log, "recent": recent}
+                checkpoint.write(state | {"done": done, "random": random.bit_generator.state})
+            yield progress
+        if best.weights is None:
+            raise ArithmeticError("Training never gave a finite held-out loss. Look for extreme values in the cohort.")
+        module.load_state_dict(best.weights)
+
+    def _schedule(self, objective: Objective, data: TrainingData) -> tuple[int, int]:
+        """The number of updates in an epoch, and in all."""
+        size = self.settings.batch_size or int(np.clip(min(len(data.train) // 8, 20_000 / data.mean_events), 4, 32))
+        per_epoch, events = math.ceil(len(data.train) / size), data.mean_events * len(data.train)
+        epochs = self.epochs or max(min(max(objective.epochs, LEAST_UPDATES / per_epoch), MOST_EVENTS / events), 1)
+        per_epoch = math.ceil(per_epoch / np.clip(epochs * per_epoch / AMPLE_UPDATES, 1, self.group.size))
+        return per_epoch, min(updates := math.ceil(epochs * per_epoch), objective.most_updates or updates)
 
 
 @torch.no_grad()

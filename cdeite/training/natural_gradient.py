@@ -1,4 +1,4 @@
-"""Fit the linear path by natural gradients, and approximate its posterior by Laplace's method."""
+"""Fit the linear state space model by natural gradients, and approximate its posterior by Laplace's method."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from cdeite.models.forecast import surprise_loss
-from cdeite.models.state_space import DOUBTS, NUDGE, LinearStateSpace, Parameters
+from cdeite.likelihoods.gaussian import reading_loss
+from cdeite.models.state_space import POSTERIOR_DRAWS, NUDGE, LinearStateSpace
 from irregular_data.layout import Layout
 from solvers.control import Control
 from solvers.schedule import Kind
@@ -17,19 +17,19 @@ MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the numbe
 LONGEST = 2000  # Steps of a record that the fit reads.
 MOST_BATCH, MOST_PROBES = 64, 30
 # The most that a step may move any parameter. A short fit takes longer strides, so that it can still go the distance.
-STRIDES, JOURNEY = (0.3, 1.0), 33.0
+STRIDES, DISTANCE = (0.3, 1.0), 33.0
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
-def linear_path_for(layout: Layout, control: Control, covariates: int = MOST_VARIABLES) -> LinearStateSpace | None:
-    """A path on the outcomes and the most measured numeric covariates, or None if even the outcomes are too many."""
+def linear_model_for(layout: Layout, control: Control, covariates: int = MOST_VARIABLES) -> LinearStateSpace | None:
+    """A model of the outcomes and the most measured numeric covariates, or None if even the outcomes are too many."""
     counts = control.readings.channel.bincount(minlength=layout.readings)
     numeric = [slot.column for slot in layout.slots if slot.kind == Kind.READING and slot.level < 0]
     ranked = sorted(numeric[layout.outcomes :], key=lambda column: -counts[column])[:covariates]
     for count in range(min(len(ranked), max(MOST_VARIABLES - layout.outcomes, 0)), -1, -1):
-        path = LinearStateSpace(layout, [*range(layout.outcomes), *sorted(ranked[:count])])
-        if path.points.shape[1] <= MOST_PARAMETERS:
-            return path
+        model = LinearStateSpace(layout, [*range(layout.outcomes), *sorted(ranked[:count])])
+        if model.points.shape[1] <= MOST_PARAMETERS:
+            return model
     return None
 
 
@@ -37,15 +37,15 @@ class LinearFit:
     """Works in prior standard deviations from the prior's centre. The curvature is the subjects' scores' covariance."""
 
     def __init__(
-        self, path: LinearStateSpace, select: Callable[[np.ndarray], Control], mean_steps: float, seed: int
+        self, model: LinearStateSpace, select: Callable[[np.ndarray], Control], mean_steps: float, seed: int
     ) -> None:
-        self.path, self.select, self.random = path, select, np.random.default_rng(seed)
-        self.centre = torch.cat([prior.centre.flatten() for prior in path.priors.values()])
-        self.scale = torch.cat([(torch.zeros_like(centre) + scale).flatten() for centre, scale in path.priors.values()])
+        self.model, self.select, self.random = model, select, np.random.default_rng(seed)
+        self.centre = torch.cat([prior.centre.flatten() for prior in model.priors.values()])
+        self.scale = torch.cat([(torch.zeros_like(centre) + scale).flatten() for centre, scale in model.priors.values()])
         self.batch = int(np.clip(10_000 / min(mean_steps + 1, LONGEST), 12, MOST_BATCH))
         # Loadings of zero are a saddle, so they start at random.
         spread = torch.cat(
-            [torch.full((shape.numel(),), 0.7 * (name == "loading")) for name, shape in path.shapes.items()]
+            [torch.full((shape.numel(),), 0.7 * (name == "loading")) for name, shape in model.shapes.items()]
         )
         self.position = spread * torch.from_numpy(self.random.normal(size=len(spread)))
         self.curvature = torch.zeros(len(spread), len(spread), dtype=torch.float64)  # Per subject.
@@ -54,7 +54,7 @@ class LinearFit:
     def descend(self, subjects: Int[np.ndarray, " subjects"], steps: int, begin: float = 0.0) -> Iterator[float]:
         """Take this many steps, from `begin` of the way through the schedule to its end. Yields the share done."""
         momentum = torch.zeros_like(self.position)
-        stride = float(np.clip(JOURNEY * (1 - begin) / steps, *STRIDES))
+        stride = float(np.clip(DISTANCE * (1 - begin) / steps, *STRIDES))
         batches: list[np.ndarray] = []
         for step in range(steps):
             progress = begin + (1 - begin) * step / steps
@@ -76,9 +76,9 @@ class LinearFit:
             move = torch.cholesky_solve(momentum[:, None], root)[:, 0] * 0.4 * min(1, 2 * (1 - progress) + 0.01)
             self.position -= move / max(1, move.abs().max().item() / stride)
             yield (step + 1) / steps
-        self.path.points = self._point()[None]  # Until `doubt`, a forecast pays for no draws.
+        self.model.points = self._point()[None]  # Until `draw_posterior`, a forecast pays for no draws.
 
-    def doubt(self, subjects: Int[np.ndarray, " subjects"], persons: Int[np.ndarray, " subjects"]) -> None:
+    def draw_posterior(self, subjects: Int[np.ndarray, " subjects"], persons: Int[np.ndarray, " subjects"]) -> None:
         """Draw from the Laplace posterior, widened by as much as persons' scores vary more than the model expects."""
         chosen = np.isin(persons, self.random.permutation(np.unique(persons))[: 64 * self.batch])
         # One score a subject would leave most directions of a small cohort's information empty.
@@ -99,9 +99,9 @@ class LinearFit:
             torch.linalg.solve_triangular(root_at(1), rows.T, upper=False).square().sum() for rows in (scores, fresh)
         )
         root = root_at(max(1.0, (seen / usual).nan_to_num(1, 1).item()))
-        noise = torch.from_numpy(self.random.normal(size=(len(root), DOUBTS)))
+        noise = torch.from_numpy(self.random.normal(size=(len(root), POSTERIOR_DRAWS)))
         draws = torch.linalg.solve_triangular(root.T, noise, upper=True).T
-        self.path.points = torch.cat([self._point()[None], self._point() + NUDGE * self.scale * draws.float()])
+        self.model.points = torch.cat([self._point()[None], self._point() + NUDGE * self.scale * draws.float()])
 
     def _point(self) -> Float[Tensor, " size"]:
         return self.centre + self.scale * self.position.float()
@@ -111,15 +111,15 @@ class LinearFit:
 
     @torch.enable_grad()
     def _scores(self, subjects: Int[np.ndarray, " batch"], probes: int = 0) -> Float[Tensor, "1+probes batch size"]:
-        """Each subject's score, then scores for random surprises, whose covariance is the Fisher information."""
+        """Each subject's score, then scores for random innovations, whose covariance is the Fisher information."""
         control = self.select(subjects)
         if control.longest > LONGEST:
             lanes = torch.arange(len(control))
             control, _ = control.cut(lanes, torch.zeros_like(lanes), control.lengths.clamp(max=LONGEST))
         points = self._point().repeat(len(control), 1).requires_grad_()
-        used, expected, _ = self.path.filter(Parameters(self.path.shapes, points, control.static), control)
+        used, expected, _ = self.model.filter(control, points)
         noise = torch.tensor(self.random.normal(size=(probes, *expected.shape)), dtype=torch.float32)
         stiffness = torch.stack([torch.exp(-expected[:, 1]), torch.full_like(expected[:, 1], 2**0.5)], 1).detach()
-        losses = [surprise_loss(expected, control.readings.value[used]), *(row * stiffness * expected for row in noise)]
+        losses = [reading_loss(expected, control.readings.value[used]), *(row * stiffness * expected for row in noise)]
         scores = torch.stack([torch.autograd.grad(loss.sum(), points, retain_graph=True)[0] for loss in losses])
         return (scores * self.scale).nan_to_num(0, 0, 0)

@@ -1,10 +1,9 @@
-"""The processes that `torchrun` started, as one team. A process started any other way is a team of one."""
+"""The processes that `torchrun` started, as one group. A process started any other way is a group of one."""
 
 import atexit
 import os
 import time
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -25,20 +24,20 @@ def _leave() -> None:
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # This process's.
     rank: int = 0
     size: int = 1
-    state: Any = None  # Accelerate's.
 
     @classmethod
     def join(cls, device: torch.device) -> "ProcessGroup":
         if not under_torchrun():
-            return cls()
+            return cls(device)
         from accelerate import PartialState  # Slow to import.
 
         state = PartialState(cpu=device.type == "cpu")
         atexit.unregister(_leave)
         atexit.register(_leave)
-        return cls(state.process_index, state.num_processes, state)
+        return cls(state.device, state.process_index, state.num_processes)
 
     def require_same(self, fingerprint: str) -> None:
         from accelerate.utils import gather_object
@@ -51,7 +50,7 @@ class ProcessGroup:
             return tensor
         from accelerate.utils import reduce
 
-        return reduce(tensor.to(self.state.device), "sum").to(tensor.device) / self.size
+        return reduce(tensor.to(self.device), "sum").to(tensor.device) / self.size
 
     def share_gradients(self, parameters: list[nn.Parameter]) -> None:
         if self.size == 1:

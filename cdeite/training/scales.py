@@ -9,41 +9,60 @@ from cdeite.models.data import TrainingData
 from cdeite.models.forecast import TAIL
 from cdeite.models.state_space import Parameters
 from cdeite.training.jobs import run_jobs
+from cdeite.likelihoods.gaussian import TAIL, gaussians
+from cdeite.models.data import TrainingData
 from cdeite.training.members import linear_steps
-from cdeite.training.natural_gradient import LinearFit, linear_path_for
-from irregular_data.scaling import Scaling
+from cdeite.training.natural_gradient import LinearFit, linear_model_for
+from irregular_data.scaling import Scale, Scaling
 
 SAMPLE_EVENTS = 60_000
 
 
 def on_best_scales(data: TrainingData) -> TrainingData:
-    return replace(data, layout=replace(data.layout, scaling=_choose_scaling(data, linear_steps(data) // 4 + 1)))
+    return _on(_choose_scaling(data, linear_steps(data) // 4 + 1), data)
+
+
+def on_plain_scales(data: TrainingData) -> TrainingData:
+    """With nothing in logs."""
+    cohort, scaling = data.cohort, data.layout.scaling
+
+    def plain(values: np.ndarray) -> Scale:
+        return Scale.of_measurements(values, np.arange(len(values)), "continuous")
+
+    scales = tuple(
+        scale if scale.shift is None else plain(cohort.value[cohort.variable == index])
+        for index, scale in enumerate(scaling.scales)
+    )
+    static = tuple(
+        replace(one, scale=plain(cohort.static[one.name].dropna().to_numpy(float))) if one.scale else one
+        for one in scaling.static
+    )
+    return _on(replace(scaling, scales=scales, static=static), data)
+
+
+def _on(scaling: Scaling, data: TrainingData) -> TrainingData:
+    return replace(data, layout=replace(data.layout, scaling=scaling))
 
 
 def _choose_scaling(data: TrainingData, steps: int) -> Scaling:
-    """Box and Cox's comparison, by the likelihood of a short fit of the linear path on each scale.
+    """Box and Cox's comparison, by the likelihood of a short fit of the linear model on each scale.
 
     Simpler tests mistake the spread that drugs and closer watching cause for the spread of a skewed outcome.
     """
     default, outcomes = data.layout.scaling, data.layout.outcomes
-    sample = data.train[:: 1 + int(data.mean_events * len(data.train)) // SAMPLE_EVENTS]
+    sample = data.thinned(data.train, SAMPLE_EVENTS)
     plain, logged = (
         replace(default, scales=Scaling.of(data.cohort, kind).scales) for kind in ("continuous", "positive")
     )
     if plain == logged:
         return plain
-    rivals = [
-        replace(
-            data, cohort=data.cohort.take(sample), ends=data.ends[sample], layout=replace(data.layout, scaling=scaling)
-        )
-        for scaling in (plain, logged)
-    ]
+    rivals = [_on(scaling, replace(data, cohort=data.cohort.take(sample))) for scaling in (plain, logged)]
     fits, everyone = [], np.arange(len(sample))
     for rival in rivals:
-        if (path := linear_path_for(rival.layout, rival.select(everyone), covariates=0)) is None:
+        if (model := linear_model_for(rival.layout, rival.select(everyone), covariates=0)) is None:
             return default
-        fits.append(LinearFit(path, rival.select, data.mean_events, data.seed))
-    run_jobs([fit.descend(everyone, steps) for fit in fits], "Choosing scales", torch.device("cpu"))
+        fits.append(LinearFit(model, rival.select, data.mean_events, data.seed))
+    data.trainer.run([fit.descend(everyone, steps) for fit in fits], "Choosing scales", torch.device("cpu"))
 
     scales = list(default.scales)
     (outcome, plain_loss), (_, logged_loss) = (_losses(fit, everyone) for fit in fits)
@@ -58,15 +77,12 @@ def _choose_scaling(data: TrainingData, steps: int) -> Scaling:
 @torch.no_grad()
 def _losses(fit: LinearFit, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each reading's outcome, and its negative log density in the user's units: NaN for an artefact."""
-    path, control = fit.path, fit.select(subjects)
-    used, expected, _ = path.filter(
-        Parameters(path.shapes, path.points[0].expand(len(control), -1), control.static), control
-    )
-    outcome, value = control.readings.channel[used].numpy(), control.readings.value[used].double().numpy()
-    mean, log_scale = expected.double().numpy().T
-    surprise = (value - mean) / np.exp(log_scale)
-    losses = np.where(abs(surprise) < 2 * TAIL, surprise**2 / 2 + log_scale, np.nan)
-    for index, scale in enumerate(path.layout.scaling.scales[: path.layout.outcomes]):
-        stretch = 0 if scale.shift is None else value[outcome == index] * scale.spread + scale.centre
-        losses[outcome == index] += np.log(scale.spread) + stretch
-    return outcome, losses
+    control = fit.select(subjects)
+    used, expected, _ = fit.model.filter(control)
+    outcome, value, expected = control.readings.channel[used], control.readings.value[used].double(), expected.double()
+    losses = torch.empty_like(value)
+    for index, likelihood in enumerate(gaussians(fit.model.layout)):
+        own = outcome == index
+        losses[own] = -likelihood.log_prob(expected[own], torch.from_numpy(likelihood.scale.invert(value[own].numpy())))
+    is_artefact = ~((value - expected[:, 0]).abs() < 2 * TAIL * expected[:, 1].exp())
+    return outcome.numpy(), losses.masked_fill(is_artefact, torch.nan).numpy()

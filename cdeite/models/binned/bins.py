@@ -20,17 +20,17 @@ SLACK = 1e-6  # Times this close, in bin widths, are one time.
 # For each bolus and then each rate or choice: its amount, that amount weighted by the time since it was given,
 # and the level in force at the end. Last comes the length of the stretch.
 Doses = Float[Tensor, "*rows doses"]
-Sights = Float[Tensor, "*rows 4 readings"]
+Observed = Float[Tensor, "*rows 4 readings"]
 # The last value; how it differed from the one before, if the bin has it; whether it does; and 1 / (1 + its age).
 CARRIED, CHANGE, SEEN, FRESH = range(4)
 
 
 class Bins(NamedTuple):
     doses: Doses
-    sights: Sights
+    observed: Observed
 
     def at(self, *index: Any) -> "Bins":
-        return Bins(self.doses[index], self.sights[index])
+        return Bins(self.doses[index], self.observed[index])
 
 
 def dose_columns(layout: Layout) -> int:
@@ -51,10 +51,10 @@ def summarise(
     shape, (lane, start, stop) = rows[0].shape, (part.flatten() for part in rows)
     offsets, clock, boluses = control.offsets.numpy(), control.clock.numpy() / width, control.channels - 1
     doses = np.zeros((len(lane), 3 * (boluses + control.inputs.shape[1]) + 1), np.float32)
-    sights = np.zeros((len(lane), 4, control.variables), np.float32)
+    observed = np.zeros((len(lane), 4, control.variables), np.float32)
     _add_doses(offsets, clock, control.moves.arrays, control.inputs.numpy(), lane, start, stop, doses)
-    _carry(offsets, clock, control.readings.arrays, lane, start, stop, SLACK if closed else -SLACK, sights)
-    return Bins(*(torch.from_numpy(part.reshape(*shape, *part.shape[1:])).to(device) for part in (doses, sights)))
+    _carry(offsets, clock, control.readings.arrays, lane, start, stop, SLACK if closed else -SLACK, observed)
+    return Bins(*(torch.from_numpy(part.reshape(*shape, *part.shape[1:])).to(device) for part in (doses, observed)))
 
 
 @compiled
@@ -101,7 +101,7 @@ def _carry(
     margin: float,
     out: np.ndarray,
 ) -> None:
-    """One walk along a record serves all its rows, while they come in time order."""
+    """One pass along a record serves all its rows, while they come in time order."""
     entries, variable, value = readings
     carried, change, when = np.zeros(out.shape[2]), np.zeros(out.shape[2]), np.zeros(out.shape[2])
     step = 0
@@ -143,20 +143,24 @@ def completed(doses: Doses) -> Doses:
     return joined(doses, steady(level, 1 - length))
 
 
-def unmeasured(sights: Sights, length: Float[Tensor, "*rows 1"] | float) -> Sights:
-    """What is known after a further stretch with no reading."""
-    fresh = sights[..., FRESH, :] / (1 + sights[..., FRESH, :] * length)
-    nothing = torch.zeros_like(fresh)
-    return torch.stack([sights[..., CARRIED, :].expand_as(fresh), nothing, nothing, fresh], -2)
+def aged(observed: Observed, length: Float[Tensor, "*rows 1"] | float) -> Observed:
+    """What is known further into the same bin, with no new reading."""
+    carried, change, seen, fresh = observed.unbind(-2)
+    return torch.stack(torch.broadcast_tensors(carried, change, seen, fresh / (1 + fresh * length)), -2)
+
+
+def unmeasured(observed: Observed, length: Float[Tensor, "*rows 1"] | float) -> Observed:
+    """What is known after a further stretch with no reading, which begins a new bin."""
+    return aged(observed * observed.new_tensor([1, 0, 0, 1])[:, None], length)
 
 
 def measured(
-    sights: Sights,
+    observed: Observed,
     values: Float[Tensor, "*rows readings"],
     seen: Bool[Tensor, "*rows readings"],
     when: Float[Tensor, "*rows 1"],
-) -> Sights:
+) -> Observed:
     """What is known after a further bin with one visit, this far into it."""
-    change = (values - sights[..., CARRIED, :]) * (sights[..., FRESH, :] > 0)
+    change = (values - observed[..., CARRIED, :]) * (observed[..., FRESH, :] > 0)
     read = torch.stack([values, change, torch.ones_like(values), (1 / (2 - when)).expand_as(values)], -2)
-    return torch.where(seen[..., None, :], read, unmeasured(sights, 1.0))
+    return torch.where(seen[..., None, :], read, unmeasured(observed, 1.0))

@@ -1,4 +1,4 @@
-"""Forecasters that go from a history and a plan straight to the outcome, with nothing simulated between."""
+"""Binned models that go from a history and a plan straight to the outcome, with nothing simulated between."""
 
 from itertools import pairwise
 from typing import Any
@@ -8,13 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.models.binned.batches import Batch, Course
-from cdeite.models.binned.bins import Bins, Doses, Sights, completed, joined, measured, parts, steady, unmeasured
+from cdeite.models.binned.batches import BinnedRecords, BinnedPlan
+from cdeite.models.binned.bins import Bins, Doses, Observed, completed, joined, measured, parts, steady, unmeasured
 from cdeite.models.binned.layers import Backbone, Recurrent
-from cdeite.models.binned.member import Gaussians, PlannedDoses
-from cdeite.models.binned.neural import ORIGINS, Neural, average, pick
-from cdeite.models.binned.propensities import Weights
-from cdeite.models.forecast import TAIL, State
+from cdeite.models.binned.member import PlannedDoses
+from cdeite.models.binned.neural import ORIGINS, Neural, per_value
+from cdeite.models.binned.batches import pick
+from cdeite.models.base import Emission
+from cdeite.models.batch import Targets, totals
+from cdeite.likelihoods.gaussian import robust
+from cdeite.models.binned.layers import Memory, Sequences
 from irregular_data.layout import Layout
 
 WARM_UP = 0.5  # The share of training for which the iterated decoder is a copy of the encoder.
@@ -27,18 +30,18 @@ class Direct(Neural):
         super().__init__(layout, seed, **shape)
         self.decoder, self.decoder_head = self.backbone(self.hidden), self.readout(layout.readings)
 
-    def ahead(self, memory: State, sights: Sights, static: Tensor, course: Course) -> Gaussians:
+    def ahead(self, memory: Memory, observed: Observed, static: Tensor, course: BinnedPlan) -> Emission:
         """The outcomes at the course's queries, after bins that hold doses and no readings."""
         doses, lane, passed, rest = course
         elapsed = torch.arange(1, doses.shape[1] + 1, device=doses.device)[:, None]
-        states = self.decoder.onward(self.inputs(Bins(doses, unmeasured(sights[:, None], elapsed)), static), memory)
-        since = Bins(rest, unmeasured(sights[lane], passed[:, None] + rest[:, -1:]))
+        states = self.decoder.onward(self.inputs(Bins(doses, unmeasured(observed[:, None], elapsed)), static), memory)
+        since = Bins(rest, unmeasured(observed[lane], passed[:, None] + rest[:, -1:]))
         return self.expect(self.decoder_head, pick(states, lane, passed), since)[:, : self.layout.outcomes]
 
     def project(
-        self, memory: State, sights: Tensor, static: Tensor, course: Course, plans: PlannedDoses
+        self, memory: Memory, observed: Tensor, static: Tensor, course: BinnedPlan, plans: PlannedDoses
     ) -> Float[Tensor, "draws queries outcomes 2"]:
-        return self.ahead(memory, sights, static, course)[None]
+        return self.ahead(memory, observed, static, course)[None]
 
 
 class Unadjusted(Direct):
@@ -50,13 +53,11 @@ class Unadjusted(Direct):
     def backbone(self, hidden: int) -> Backbone:
         return Recurrent(self.size(self.layout.readings), hidden, nn.GRU)
 
-    def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
-        states = self.states(batch)
-        record, origin, _, visit, course = batch.windows(ORIGINS * len(batch.edges), self.grid.reach, random)
-        memory, values = (pick(states, record, origin),), batch.values[visit, : self.layout.outcomes]
-        expected = self.ahead(memory, batch.bins.sights[record, origin], batch.static[record], course)
-        decoded = average(self.surprises(expected, values).sum(1), batch.weight[record[course.lane]], values)
-        return self.next_loss(batch, states) + decoded
+    def decode(self, records: BinnedRecords, states: Sequences, random: np.random.Generator) -> Targets:
+        windows = records.windows(ORIGINS * len(states), self.binning.reach, random)
+        record, origin = windows.record, windows.origin
+        known = (pick(states, record, origin),), records.bins.observed[record, origin], records.static[record]
+        return self.window_targets(records, windows, self.ahead(*known, windows.course))
 
 
 class Iterated(Direct):
@@ -68,60 +69,62 @@ class Iterated(Direct):
 
     epochs, depth = 12, 16
 
-    def ahead(self, memory: State, sights: Sights, static: Tensor, course: Course) -> Gaussians:
-        expected, near = super().ahead(memory, sights, static, course), (course.passed == 0).nonzero()[:, 0]
+    def ahead(self, memory: Memory, observed: Observed, static: Tensor, course: BinnedPlan) -> Emission:
+        expected, near = super().ahead(memory, observed, static, course), (course.passed == 0).nonzero()[:, 0]
         lane, rest = course.lane[near], course.rest[near]
-        first = self.expect(self.head, memory[0][lane], Bins(rest, unmeasured(sights[lane], rest[:, -1:])))
+        first = self.expect(self.head, memory[0][lane], Bins(rest, unmeasured(observed[lane], rest[:, -1:])))
         return expected.index_copy(0, near, first[:, : self.layout.outcomes])
 
-    def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
+    def unroll(
+        self, records: BinnedRecords, random: np.random.Generator, progress: float
+    ) -> tuple[Sequences, Float[Tensor, " records"] | float]:
         # Off a grid the encoder learns to cross bins with no reading, which the recursion is slow to teach afresh.
-        if not self.grid.regular and progress < WARM_UP:
+        if not self.binning.regular and progress < WARM_UP:
             self.decoder.load_state_dict(self.encoder.state_dict())
             self.decoder_head.load_state_dict(self.head.state_dict())
-            return super().loss(batch, random, progress, weights)
+            return super().unroll(records, random, progress)
         # An LSTM gives its whole memory only where it stops, so the records share their decisions' edges.
-        origins = np.unique(((np.arange(ORIGINS) + random.random(ORIGINS)) * batch.rows / ORIGINS).astype(int))
-        inputs, states = self.inputs(batch.bins, batch.static), []
-        memories: list[State] = []
-        for start, stop in pairwise(np.unique([0, *(origins + 1), batch.rows])):
+        origins = np.unique(((np.arange(ORIGINS) + random.random(ORIGINS)) * records.rows / ORIGINS).astype(int))
+        inputs, states = self.inputs(records.bins, records.static), []
+        memories: list[Memory] = []
+        for start, stop in pairwise(np.unique([0, *(origins + 1), records.rows])):
             outputs, memory = self.encoder(inputs[:, start:stop], memories[-1] if memories else None)
             states.append(outputs)
             memories.append(memory)
         memory = tuple(torch.cat(parts).detach() for parts in zip(*memories[: len(origins)], strict=True))
-        return self.next_loss(batch, torch.cat(states, 1)) + self._recursion(batch, origins, memory, random)
+        return torch.cat(states, 1), self._recursion(records, origins, memory, random)
 
-    def _recursion(self, batch: Batch, origins: np.ndarray, memory: State, random: np.random.Generator) -> Tensor:
+    def _recursion(self, records: BinnedRecords, origins: np.ndarray, memory: Memory, random: np.random.Generator) -> Tensor:
         """`memory` has a row for each origin and record."""
-        records = len(batch.edges)
-        record = torch.arange(records, device=self.device).repeat(len(origins))
-        origin = record.new_tensor(origins).repeat_interleave(records)
-        visit, count = batch.visits(record, origin, 1)
+        size = len(records.edges)
+        record = torch.arange(size, device=self.device).repeat(len(origins))
+        origin = record.new_tensor(origins).repeat_interleave(size)
+        visit, count = records.visits(record, origin, 1)
         if not len(visited := count.nonzero()[:, 0]):
-            return batch.weight.new_zeros(())
+            return records.static.new_zeros(size)
         # Always as many, since torch builds its LSTM kernel anew for each shape.
-        kept = visited[np.resize(random.permutation(len(visited)), 3 * records)]
+        kept = visited[np.resize(random.permutation(len(visited)), 3 * size)]
         record, origin, visit, memory = record[kept], origin[kept], visit[kept], tuple(part[kept] for part in memory)
-        sights, static, values = batch.bins.sights[record, origin], batch.static[record], batch.values[visit]
-        real, borrowed = batch.before.at(visit), batch.windows(len(record), self.grid.reach, random)
+        observed, static, values = records.bins.observed[record, origin], records.static[record], records.values[visit]
+        real, borrowed = records.before.at(visit), records.windows(len(record), self.binning.reach, random)
         when, whole, later = real.doses[:, -1:], completed(real.doses), borrowed.course
         with torch.no_grad():
-            if not self.grid.regular:
+            if not self.binning.regular:
                 # Here real orders only ever follow a visit, but a plan's come at any time. So the bin takes
                 # borrowed orders too, and its readings move by what the readout says those do before the visit.
-                orders = batch.bins.doses[record, origin], batch.bins.doses[borrowed.record, borrowed.origin]
+                orders = records.bins.doses[record, origin], records.bins.doses[borrowed.record, borrowed.origin]
                 early, whole = self._switched(*orders, when, random)
                 new, old = (self.expect(self.head, memory[0], part) for part in (real._replace(doses=early), real))
                 values = values + (new - old)[..., 0]
-            known, whole = measured(sights, values, values.isfinite(), when), whole[:, None]
+            known, whole = measured(observed, values, values.isfinite(), when), whole[:, None]
             informed = self.encoder(self.inputs(Bins(whole, known[:, None]), static), memory)[1]
             target, target_log_scale = self.ahead(informed, known, static, later).unbind(-1)
         course = later._replace(doses=torch.cat([whole, later.doses], 1), passed=later.passed + 1)
-        mean, log_scale = super().ahead(memory, sights, static, course).unbind(-1)
+        mean, log_scale = super().ahead(memory, observed, static, course).unbind(-1)
         # The Gaussian loss, averaged over the target's own noise, so that variances add up along the recursion.
         squared = ((target - mean).square() + (2 * target_log_scale).exp()) * (-2 * log_scale).exp()
-        each = squared.clamp(max=TAIL**2) / 2 + TAIL**2 * (squared.clamp(min=TAIL**2) / TAIL**2).log() / 2 + log_scale
-        return average(each.sum(1), batch.weight[record[course.lane]], target)
+        each = (robust(squared) / 2 + log_scale).sum(1) * per_value(size, target)
+        return totals(each, record[course.lane], size)
 
     def _switched(
         self, running: Doses, borrowed: Doses, visit: Float[Tensor, "lanes 1"], random: np.random.Generator

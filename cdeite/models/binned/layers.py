@@ -6,22 +6,21 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from cdeite.models.forecast import State
-
+Memory = tuple[Tensor, ...]  # A backbone's, with a row per lane. It begins with the latest output.
 Sequences = Float[Tensor, "lanes bins features"]
 
 
 class Backbone(nn.Module):
-    """A causal sequence model. Its memory has a row per lane, and begins with its latest output."""
+    """A causal network over bins."""
 
-    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+    def forward(self, inputs: Sequences, memory: Memory | None = None) -> tuple[Sequences, Memory]:
         raise NotImplementedError
 
-    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> State:
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> Memory:
         """The memory after so many of each lane's inputs."""
         raise NotImplementedError
 
-    def onward(self, inputs: Sequences, memory: State) -> Sequences:
+    def onward(self, inputs: Sequences, memory: Memory) -> Sequences:
         """The output now, and after each of these inputs."""
         return torch.cat([memory[0][:, None], self(inputs, memory)[0]], 1)
 
@@ -35,20 +34,16 @@ class Recurrent(Backbone):
             if kind is nn.LSTM:
                 self.cells.get_parameter("bias_hh_l0")[:hidden] = -torch.linspace(0, 2, hidden)
 
-    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+    def forward(self, inputs: Sequences, memory: Memory | None = None) -> tuple[Sequences, Memory]:
         start = memory and tuple(part[None].contiguous() for part in memory)
         outputs, final = self.cells(inputs, start[0] if start and self.parts == 1 else start)
         return outputs, self._rows(final)
 
-    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> State:
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> Memory:
         return self._rows(self.cells(pack_padded_sequence(inputs, lengths.cpu(), True, enforce_sorted=False))[1])
 
-    def _rows(self, final: Tensor | State) -> State:
+    def _rows(self, final: Tensor | Memory) -> Memory:
         return (final[0],) if self.parts == 1 else tuple(part[0] for part in final)
-
-
-def perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, outputs))
 
 
 class Readout(nn.Module):
@@ -72,7 +67,7 @@ class Lags(Backbone):
         super().__init__()
         self.totals = totals  # How many of the inputs, from the first, are added up.
 
-    def forward(self, inputs: Sequences, memory: State | None = None) -> tuple[Sequences, State]:
+    def forward(self, inputs: Sequences, memory: Memory | None = None) -> tuple[Sequences, Memory]:
         totals = inputs[..., : self.totals].abs().cumsum(1).log1p()
         return torch.cat([inputs, pad(inputs, (0, 0, 1, -1)), totals], -1), ()
 

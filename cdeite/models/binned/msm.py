@@ -8,15 +8,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdeite.models.binned.batches import Course
+from cdeite.models.binned.batches import BinnedPlan
 from cdeite.models.binned.bins import CARRIED, Bins, dose_columns, parts
 from cdeite.models.binned.layers import Lags, Sequences, with_static
 from cdeite.models.binned.member import Binned, PlannedDoses
-from cdeite.models.binned.neural import pick
-from cdeite.models.binned.propensities import Weights
+from cdeite.models.binned.batches import BinnedRecords, BinnedWindows, pick
+from cdeite.models.batch import Adjustment, Batch
+from cdeite.models.data import Positions
 from cdeite.models.data import TrainingData
-from cdeite.models.forecast import State
-from cdeite.training.jobs import Job
+from cdeite.models.binned.layers import Memory
+from cdeite.models.data import Job
 from irregular_data.layout import Layout
 
 ORIGINS, RECORDS = 16, 128  # Decisions for each record, and records at a time.
@@ -33,21 +34,18 @@ class Marginal(Binned):
         columns = dose_columns(layout)
         self.lags = Lags(columns)
         self.terms = 2 * (3 * columns + 1 + 4 * layout.readings + layout.static) + 3 * columns + 2
-        self.register_buffer("coefficients", torch.zeros(self.grid.reach, layout.outcomes, self.terms))
-        self.register_buffer("log_scales", torch.zeros(self.grid.reach, layout.outcomes))
-
-    def weights(self) -> Weights:
-        return Weights(self.layout, self.grid, lambda inputs: (self.lags, 2 * inputs + self.lags.totals))
+        self.register_buffer("coefficients", torch.zeros(self.binning.reach, layout.outcomes, self.terms))
+        self.register_buffer("log_scales", torch.zeros(self.binning.reach, layout.outcomes))
 
     def histories(self, bins: Bins, static: Float[Tensor, "records static"]) -> Sequences:
         return self.lags(
-            with_static(torch.cat([bins.doses, bins.sights.flatten(-2).clamp(-LIMIT, LIMIT)], -1), static)
+            with_static(torch.cat([bins.doses, bins.observed.flatten(-2).clamp(-LIMIT, LIMIT)], -1), static)
         )[0]
 
-    def encode(self, bins: Bins, edges: Int[Tensor, " records"], static: Float[Tensor, "records static"]) -> State:
+    def encode(self, bins: Bins, edges: Int[Tensor, " records"], static: Float[Tensor, "records static"]) -> Memory:
         return (pick(self.histories(bins, static), torch.arange(len(edges), device=edges.device), edges - 1),)
 
-    def design(self, histories: Float[Tensor, "lanes features"], course: Course) -> Float[Tensor, "queries terms"]:
+    def design(self, histories: Float[Tensor, "lanes features"], course: BinnedPlan) -> Float[Tensor, "queries terms"]:
         """The history, each treatment's total in the plan, that total weighted by age, the time, and a constant."""
         doses, lane, passed, rest = course
         (amount, aged, _, _), (last, last_aged, _, length) = parts(doses), parts(rest)
@@ -60,30 +58,45 @@ class Marginal(Binned):
         return torch.cat([histories[lane], total + last, by_age, length, torch.ones_like(length)], 1)
 
     def project(
-        self, memory: State, sights: Tensor, static: Tensor, course: Course, plans: PlannedDoses
+        self, memory: Memory, observed: Tensor, static: Tensor, course: BinnedPlan, plans: PlannedDoses
     ) -> Float[Tensor, "draws queries outcomes 2"]:
-        passed = course.passed.clamp(max=self.grid.reach - 1)
+        passed = course.passed.clamp(max=self.binning.reach - 1)
         change = (self.coefficients[passed] * self.design(memory[0], course)[:, None]).sum(-1)
-        carried = sights[course.lane, CARRIED, : self.layout.outcomes]
+        carried = observed[course.lane, CARRIED, : self.layout.outcomes]
         return torch.stack([carried + change, self.log_scales[passed]], -1)[None]
 
-    def learn(self, data: TrainingData, weights: Weights | None) -> Job:
-        assert weights is not None
+    def batch(
+        self, data: TrainingData, subjects: Positions, random: np.random.Generator, progress: float, whole: bool
+    ) -> Batch:
+        return self._draw(data, subjects, random)[0]
+
+    def _draw(
+        self, data: TrainingData, subjects: Positions, random: np.random.Generator
+    ) -> tuple[Batch, BinnedRecords, BinnedWindows]:
+        """The batch has targets to weight, but no state and no losses, since the fit is in closed form."""
+        records = self.binning.cut(data, subjects, random)
+        windows = records.windows(ORIGINS * len(subjects), self.binning.reach, random)
+        zeros = records.static.new_zeros
+        targets = records.targets(windows.visit, windows.decided, zeros(len(windows.visit), self.layout.outcomes))
+        return Batch(subjects, records.control, 1.0, zeros(len(subjects)), zeros(0, 0), targets), records, windows
+
+    def learn(self, data: TrainingData, adjustment: Adjustment, most_updates: int | None = None) -> Job:
         random, (reach, outcomes, terms) = np.random.default_rng(self.seed), self.coefficients.shape
         resampled = data.bootstrap(random)
         # Weighted sums of products of the terms and, last, the change that they predict.
         sums = self.coefficients.new_zeros(reach, outcomes, terms + 1, terms + 1, dtype=torch.float64)
         for first in range(0, len(data.train), RECORDS):
             subjects = data.train[first : first + RECORDS]
-            batch = self.grid.batch(data, subjects, random)
-            record, origin, _, visit, course = windows = batch.windows(ORIGINS * len(subjects), reach, random)
-            design = self.design(pick(self.histories(batch.bins, batch.static), record, origin), course)
-            weight = weights(batch, windows) * resampled[subjects][record[course.lane]]
-            change = batch.values[visit] - batch.bins.sights[record, origin, CARRIED][course.lane]
+            batch, records, (record, origin, _, visit, _, course) = self._draw(data, subjects, random)
+            design = self.design(pick(self.histories(records.bins, records.static), record, origin), course)
+            is_read = records.values[visit, :outcomes].isfinite()
+            weight = design.new_zeros(is_read.shape).masked_scatter(is_read, adjustment.weights(batch))
+            weight *= resampled[subjects][record[course.lane], None]
+            change = records.values[visit] - records.bins.observed[record, origin, CARRIED][course.lane]
             for passed, outcome in np.ndindex(reach, outcomes):
-                own = (course.passed == passed) & change[:, outcome].isfinite()
+                own = (course.passed == passed) & is_read[:, outcome]
                 rows = torch.cat([design[own], change[own, outcome, None].clamp(-LIMIT, LIMIT)], 1).double()
-                sums[passed, outcome] += rows.T @ (rows * weight[own, None])
+                sums[passed, outcome] += rows.T @ (rows * weight[own, outcome, None])
             yield first / len(data.train)
         for passed in range(1, reach):  # A bin that no reading reached answers as the one before it.
             sums[passed] = torch.where(sums[passed, :, -2:-1, -2:-1] > 0, sums[passed], sums[passed - 1])

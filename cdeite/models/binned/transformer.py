@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +9,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad, silu
 
-from cdeite.heads.balancing import ramp
-from cdeite.models.binned.adversary import Adversary
-from cdeite.models.binned.batches import Batch
+from cdeite.models.binned.batches import BinnedRecords
 from cdeite.models.binned.bins import Bins, dose_columns, unmeasured
 from cdeite.models.binned.layers import Backbone, Sequences
-from cdeite.models.binned.propensities import Weights
-from cdeite.models.binned.rollout import Recursive
-from cdeite.models.forecast import State
+from cdeite.models.binned.autoregression import Autoregressive
+from cdeite.models.binned.layers import Memory
 from irregular_data.layout import Layout
 
 HEADS, DISTANCE, CONTEXT = 2, 15, 48
@@ -62,9 +58,9 @@ class Streams(Backbone):
         super().__init__()
         doses, width = 2 * dose_columns(layout) + 1, max(hidden, 2)
         outcome = torch.arange(layout.readings).repeat(4) < layout.outcomes
-        sights = [doses + own.nonzero()[:, 0] for own in (outcome, ~outcome) if own.any()]
+        observed = [doses + own.nonzero()[:, 0] for own in (outcome, ~outcome) if own.any()]
         static = list(range(doses + len(outcome), doses + len(outcome) + layout.static))
-        self.columns = [own.tolist() + static for own in (torch.arange(doses), *sights)]
+        self.columns = [own.tolist() + static for own in (torch.arange(doses), *observed)]
         streams = len(self.columns)
         self.embeddings = nn.ModuleList(nn.Linear(len(own), width) for own in self.columns)
         self.attentions = nn.ModuleList(Attention(streams, width) for _ in range(streams))
@@ -72,8 +68,8 @@ class Streams(Backbone):
         self.represent = nn.Linear(streams * width, hidden)
 
     def forward(
-        self, inputs: Sequences, memory: State | None = None, real: Bool[Tensor, "lanes bins"] | None = None
-    ) -> tuple[Sequences, State]:
+        self, inputs: Sequences, memory: Memory | None = None, real: Bool[Tensor, "lanes bins"] | None = None
+    ) -> tuple[Sequences, Memory]:
         bins, old = inputs.shape[1], memory[1].shape[2] if memory else 0
         places = torch.arange(old + bins, device=inputs.device)
         distance = places[old:, None] - places
@@ -103,51 +99,36 @@ class Streams(Backbone):
         kept = (part[:, :, -CONTEXT:].transpose(0, 1) for part in (first, second))
         return outputs, (outputs[:, -1], *kept, real[:, -CONTEXT:])
 
-    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> State:
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> Memory:
         rows = torch.arange(-inputs.shape[1], 0, device=inputs.device) + lengths[:, None]  # Padding goes first.
         return self(inputs.take_along_dim(rows.clamp(min=0)[..., None], 1), real=rows >= 0)[1]
 
 
-class Transformer(Recursive):
+class Transformer(Autoregressive):
     """Trained a step at a time. Covariates are hidden after the decision, and in training from random times on."""
 
-    context, schedules, epochs, rate = CONTEXT, 2, 16, 0.01
-
-    def __init__(self, layout: Layout, seed: int, *, alpha: float, **shape: Any) -> None:
-        super().__init__(layout, seed, **shape)
-        self.shape["alpha"] = self.alpha = alpha
-        self.adversary = Adversary(layout, self.hidden)
+    context, schedules, epochs, pace = CONTEXT, 2, 16, 0.5
 
     def backbone(self, hidden: int) -> Backbone:
         return Streams(self.layout, hidden)
-
-    def prepare(self, sample: Batch) -> None:
-        super().prepare(sample)
-        self.adversary.orders.prepare(sample)
 
     def visit(self, passed: int, readings: int) -> tuple[Tensor, Tensor, Tensor]:
         seen, when, noise = super().visit(passed, self.layout.outcomes)
         return pad(seen, (0, readings - seen.shape[1])), when, pad(noise, (0, readings - seen.shape[1]))
 
-    def loss(self, batch: Batch, random: np.random.Generator, progress: float, weights: Weights | None) -> Tensor:
-        batch = self._without_late_covariates(batch, random)
-        states = self.states(batch)
-        loss = self.next_loss(batch, states)
-        return loss + self.adversary.confusion(batch, states, self.alpha * ramp(progress)) if self.alpha else loss
-
-    def _without_late_covariates(self, batch: Batch, random: np.random.Generator) -> Batch:
+    def augment(self, records: BinnedRecords, random: np.random.Generator) -> BinnedRecords:
         """Half of the records get a decision, after which no covariate is read."""
-        decision = (2 * batch.edges * batch.weight.new_tensor(random.random(len(batch.edges)))).long()
-        known = batch.bins.sights[np.arange(len(decision)), decision.clamp(max=batch.rows - 1)]
+        decision = (2 * records.edges * records.static.new_tensor(random.random(len(records.edges)))).long()
+        known = records.bins.observed[np.arange(len(decision)), decision.clamp(max=records.rows - 1)]
         is_covariate = torch.arange(self.layout.readings, device=self.device) >= self.layout.outcomes
 
         def hide(bins: Bins, known: Tensor, elapsed: Tensor) -> Bins:
             hidden = ((elapsed > 0) & is_covariate)[..., None, :]
-            return Bins(bins.doses, torch.where(hidden, unmeasured(known, elapsed), bins.sights))
+            return Bins(bins.doses, torch.where(hidden, unmeasured(known, elapsed), bins.observed))
 
-        rows = (torch.arange(batch.rows, device=self.device) - decision[:, None])[..., None]
-        since = (batch.edge - decision[batch.record])[:, None] + batch.before.doses[:, -1:]
-        bins, before = hide(batch.bins, known[:, None], rows), hide(batch.before, known[batch.record], since)
+        rows = (torch.arange(records.rows, device=self.device) - decision[:, None])[..., None]
+        since = (records.edge - decision[records.record])[:, None] + records.before.doses[:, -1:]
+        bins, before = hide(records.bins, known[:, None], rows), hide(records.before, known[records.record], since)
         return replace(
-            batch, bins=bins, before=before, values=batch.values.masked_fill((since > 0) & is_covariate, np.nan)
+            records, bins=bins, before=before, values=records.values.masked_fill((since > 0) & is_covariate, np.nan)
         )

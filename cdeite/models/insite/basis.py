@@ -14,9 +14,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cdeite.recurrences import carry_forward, recur
 from irregular_data.layout import Layout, Slot
 from solvers.control import Control
-from solvers.linear import scan
 from solvers.schedule import Kind
 
 ROUND_OFF = 1e-6  # Of a reading in float32. A zero must come back as zero, or a term could be fitted to its error.
@@ -36,7 +36,7 @@ class Term(NamedTuple):
     drive: int
 
 
-class Record(NamedTuple):
+class Design(NamedTuple):
     control: Control
     start: Float[Tensor, "batch states"]  # The cohort's means.
     readings: Float[Tensor, "steps states"]  # NaN where there is none.
@@ -44,12 +44,6 @@ class Record(NamedTuple):
     drives: Float[Tensor, "steps drives"]  # Integrated over each step.
     exposures: Float[Tensor, "batch exposures"]  # At the end.
     bounds: Float[Tensor, "2 states"]
-
-
-def recur(control: Control, start: Tensor, keep: Tensor, add: Tensor) -> tuple[Tensor, Tensor]:
-    """z <- keep * z + add: its value before each step, and after each subject's last."""
-    before = scan(control.offsets, start, keep.expand_as(add), add)
-    return before, torch.cat([start, keep * before + add])[control.last_knot]
 
 
 @dataclass(frozen=True)
@@ -63,6 +57,12 @@ class Basis:
         scaling = self.layout.scaling
         pairs = [(scaling.variables[index], scaling.scales[index]) for index in self.variables]
         return [Quantity(variable.name, scale.spread, scale.centre / scale.spread) for variable, scale in pairs]
+
+    @cached_property
+    def columns(self) -> list[int]:
+        """Where the states are among the readings."""
+        columns = {slot.variable: slot.column for slot in self.layout.slots if slot.kind == Kind.READING}
+        return [columns[variable] for variable in self.variables]
 
     @cached_property
     def statics(self) -> list[Quantity]:
@@ -123,16 +123,16 @@ class Basis:
         features = static[:, [feature.source for feature in self.statics]] + origins
         return torch.cat([torch.ones_like(states[:, :1]), states, features], 1)
 
-    def read(self, control: Control, bounds: Float[Tensor, "2 states"]) -> Record:
+    def read(self, control: Control, bounds: Float[Tensor, "2 states"]) -> Design:
         """Readings are clipped to the bounds, so that an artefact cannot run away with an equation."""
-        columns = {slot.variable: slot.column for slot in self.layout.slots if slot.kind == Kind.READING}
-        readings = control.readings.dense(control.variables, torch.nan)[:, [columns[one] for one in self.variables]]
+        readings = control.readings.dense(control.variables, torch.nan)[:, self.columns]
         readings, start = (readings + self.origins).clamp(*bounds), self.origins.expand(len(control), -1)
         readings[readings.abs() < ROUND_OFF * self.origins.abs()] = 0
-        latest, _ = recur(control, start, readings.isnan().double(), readings.nan_to_num())
+        latest = carry_forward(control, readings, start)[control.previous]
         duration, doses = control.durations[:, None], control.moves.dense(control.channels)[:, 1:].double()
         keep, added = torch.exp(-self.decays * duration), doses.repeat_interleave(len(self.half_lives), 1)
-        exposures, final = recur(control, added.new_zeros(len(control), len(self.decays)), keep, added)
+        knots = recur(control, added.new_zeros(len(control), len(self.decays)), keep, added)
+        exposures, final = knots[control.previous], knots[control.last_knot]
         drives = torch.cat([duration, control.inputs * duration, exposures * (1 - keep) / self.decays, doses], 1)
         factors = self.factors_of(latest, control.static[control.lane])
-        return Record(control, start, readings, factors, drives, final, bounds)
+        return Design(control, start, readings, factors, drives, final, bounds)

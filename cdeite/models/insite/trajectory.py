@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from cdeite.models.insite.basis import Record, Term, recur
+from cdeite.models.insite.basis import Design, Term
+from cdeite.recurrences import recur
 from solvers.control import offsets_of
 from solvers.linear import scan
 
@@ -24,7 +25,7 @@ class Run(NamedTuple):
     slopes: Float[Tensor, "targets terms"]  # Of what was expected, by each coefficient. No rows unless asked for.
 
 
-def trace(record: Record, state: int, run: Run) -> None:
+def trace(record: Design, state: int, run: Run) -> None:
     """Let later equations read this state as it moves between readings, as they will in a forecast.
 
     Were it held still, an effect that passes through it would be learned as direct too, and be counted twice.
@@ -33,10 +34,10 @@ def trace(record: Record, state: int, run: Run) -> None:
     held.copy_(torch.where(run.path.isnan(), held, run.path.clamp(*record.bounds[:, state])))
 
 
-class Rollout:
+class Recursion:
     """The state starts at its first reading. Each later one is a target, and then pulls it the share `gain` over."""
 
-    def __init__(self, record: Record, state: int, terms: Sequence[Term]) -> None:
+    def __init__(self, record: Design, state: int, terms: Sequence[Term]) -> None:
         own, factor, drive = torch.tensor(terms).T
         self.control, self.start, self.own = record.control, record.start[:, state, None], own
         self.features = record.factors[:, factor].mul_(record.drives[:, drive])
@@ -57,7 +58,8 @@ class Rollout:
         share = torch.where(is_small, 1 + growth / 2, (keep - 1) / growth)
         pull = torch.where(self.is_first, 1.0, gain * self.seen.double())
         kept, added = ((1 - pull) * keep)[:, None], torch.lerp(share * push, self.values, pull)[:, None]
-        before, final = recur(control, self.start, kept, added)
+        knots = recur(control, self.start, kept, added)
+        before, final = knots[control.previous], knots[control.last_knot]
         carried = keep * before[:, 0]
         reached = carried + share * push
         run = Run((self.values - reached)[self.targets], final[:, 0], (before[:, 0] + reached) / 2, self.features[:0])

@@ -7,8 +7,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from cdeite.likelihoods.instants import Instants
 from cdeite.models.lipcde.lipschitz import cap_norm
+from cdeite.recurrences import latest_readings
 from irregular_data.layout import Layout
 from solvers.control import Control, offsets_of
 from solvers.linear import scan
@@ -43,7 +43,7 @@ class Branch(nn.Module):
         following = torch.where(passed[:-1] < offsets[control.lane + 1], passed[:-1] + 1, 0)
         moves = control.moves.dense(control.channels)[:, 1:]
         given = moves.new_zeros(count + 1, moves.shape[1]).index_add(0, following, moves)[1:]
-        features = [Instants(control).latest[len(control) + steps], control.inputs[steps], given.asinh()]
+        features = [latest_readings(control)[len(control) + steps], control.inputs[steps], given.asinh()]
         substitutes = self.of_visits(torch.cat(features, 1), control.clock[steps], offsets)
         return pad(substitutes, (0, 0, 1, 0)).index_select(0, pad(latest, (len(control), 0)))
 

@@ -1,24 +1,16 @@
-"""Decide which models an ensemble needs beside it, fit them, and rebuild them from a file."""
+"""Decide which reasons for ending follow-up are events, and which are censoring."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
-import torch
 
-from cdeite.models.data import TrainingData
-from cdeite.models.ensemble import Ensemble
-from cdeite.models.readout import Risks, binary_outcomes, measured_until
-from cdeite.models.usual_care import UsualCare
 from irregular_data.cohort import Cohort
 from irregular_data.endings import DEATH, DISCHARGE, endings
 from irregular_data.errors import DataError, require_known
 from irregular_data.privacy import shared
 from irregular_data.readers.names import key, matches
 from irregular_data.variables import RARE
-from solvers.seeding import Seeded
-from solvers.threads import one_thread_each
 
 EVENTS = (DEATH, DISCHARGE)  # The reasons that the readers give. Any other could mean censoring.
 RESERVED = ("event_free", "event_free_time")
@@ -42,27 +34,8 @@ def choose_events(cohort: Cohort, named: Sequence[str] | None, can_model: bool) 
         warnings.warn(
             f"Follow-up that ends in {unstated[:10]} is taken as censored. {advice}, or confirm it with "
             f"events={events}.",
-            stacklevel=4,
+            stacklevel=5,
         )
     # The model keeps these reasons, and a rare one could be a note about somebody.
     common = shared(cohort.reasons, cohort.persons)
     return events, list(dict.fromkeys(reason if reason in common else RARE for reason in unstated))
-
-
-def fit_followers(ensemble: Ensemble, data: TrainingData, events: Sequence[str], usual_care: bool) -> None:
-    if not (events or usual_care or binary_outcomes(data.layout)):
-        return
-    ensemble.followers["chart"] = risks = Risks(data.layout, data.horizon, events, measured_until(data))
-    with one_thread_each():
-        risks.fit(ensemble, data)
-    if usual_care and data.cohort.names("treatment"):
-        with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
-            ensemble.followers["care"] = UsualCare.fit(data)
-
-
-def rebuild_followers(ensemble: Ensemble, settings: dict[str, dict[str, Any]]) -> None:
-    """Untrained followers, from each one's `settings`."""
-    if "chart" in settings:
-        ensemble.followers["chart"] = Risks(ensemble.layout, **settings["chart"])
-    if "care" in settings:
-        ensemble.followers["care"] = UsualCare(ensemble.layout, ensemble.networks[0].solver, **settings["care"])

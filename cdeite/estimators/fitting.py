@@ -1,0 +1,102 @@
+"""The steps of a fit, which are the same for every method."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+
+import numpy as np
+import torch
+
+from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.positivity import Positivity
+from cdeite.estimators.fitted import Fitted
+from cdeite.heads import Head
+from cdeite.models.base import SequenceModel
+from cdeite.models.data import TrainingData
+from cdeite.models.encoder import Encoder
+from cdeite.models.ensemble import Ensemble
+from cdeite.strategies.base import Strategy
+from cdeite.training.members import fit_ensemble
+from cdeite.training.natural_gradient import linear_model_for
+from cdeite.training.scales import on_best_scales, on_plain_scales
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError
+from irregular_data.layout import Layout, until
+from irregular_data.leaks import refuse_leaks
+from irregular_data.neighbours import without_outcomes
+from irregular_data.privacy import pool_rare
+from irregular_data.scaling import Scaling
+from solvers.choice import Solver
+from solvers.seeding import Seeded
+from solvers.threads import one_thread_each
+
+MAX_HORIZON = 10_000  # In usual gaps between outcomes, each of which a forecast steps through.
+
+
+@dataclass(frozen=True)
+class Method:
+    """What an estimator's settings come to."""
+
+    encoder: Encoder
+    heads: Sequence[Head]
+    strategy: Strategy
+    solver: Solver
+
+    def member(self, model: SequenceModel, device: torch.device) -> SequenceModel:
+        """One of the encoder's models, with what the strategy and the heads add to its form."""
+        member = self.strategy.member(self.encoder, model)
+        if any(head.diffusion for head in self.heads):
+            member.add_noise()
+        for parameter in member.parameters():  # Whatever the caller has made torch's default.
+            parameter.data = parameter.data.float()
+        return member.to(device)
+
+    def fit(self, data: TrainingData, networks: int, horizon: float) -> Fitted:
+        """`horizon` is in the cohort's time unit."""
+        heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
+        # Train from this seed with gradients on, whatever the caller and other threads do with torch.
+        with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
+            data = self.strategy.prepare(data, on_best_scales if self.encoder.takes_logs else on_plain_scales)
+            seeds = np.random.SeedSequence(data.seed).generate_state(networks).tolist()
+            members = [self.member(model, data.device) for model in self.encoder.members(data, seeds)]
+            for head in heads:
+                head.prepare(data)
+            linear = linear_model_for(data.layout, data.select(data.sample)) if self.strategy.wants_linear else None
+            ensemble = Ensemble(members, linear)
+            calibration, weights = fit_ensemble(ensemble, heads, data, lambda: Calibration.fit(ensemble, data))
+            self.strategy.complete(ensemble, data)
+        positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
+        return Fitted(self.strategy, ensemble.eval(), calibration, positivity, horizon, data.trainer.history, heads=heads, weights=weights)
+
+
+def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -> tuple[Cohort, Scaling]:
+    """The rows that a fit may learn from, checked, and their default scales."""
+    cohort = until(cohort, cohort.ends)
+    _require_learnable(cohort)
+    refuse_leaks(cohort := pool_rare(cohort), known_in_advance)
+    scaling = Scaling.of(cohort, horizon=horizon)
+    if horizon > MAX_HORIZON * scaling.time_scale:
+        raise DataError(
+            f"horizon={horizon:g} is over {MAX_HORIZON:,} times the usual gap between outcomes, {scaling.time_scale:g} "
+            f"{cohort.time_unit}s. Check the time unit, or shorten the horizon."
+        )
+    return cohort, scaling
+
+
+def _require_learnable(cohort: Cohort) -> None:
+    occurs = np.zeros(len(cohort.variables), bool)
+    is_dose = np.array([variable.kind in ("bolus", "rate") for variable in cohort.variables])
+    occurs[cohort.variable[~is_dose[cohort.variable] | (cohort.value > 0)]] = True
+    for variable, present in zip(cohort.variables, occurs, strict=True):
+        if variable.role != "covariate" and not present:
+            found = [other.name for other, there in zip(cohort.variables, occurs, strict=True) if there]
+            raise DataError(
+                f"The {variable.role} {variable.name!r} never occurs in this cohort, whose variables are {found}. "
+                "Check its spelling, or leave it out."
+            )
+    measured = np.unique(
+        cohort.offsets.searchsorted(np.flatnonzero(cohort.variable < len(cohort.names("outcome"))), "right") - 1
+    )
+    if (count := len(np.unique(cohort.persons[measured]))) < 2:
+        raise DataError(f"Only {count} person has an outcome. A fit needs one to learn from and one to check on.")

@@ -1,0 +1,61 @@
+"""The parameters of every likelihood but the Gaussian, as a Bayesian regression on what the ensemble knows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cdeite.likelihoods import Hazard, Likelihood
+from cdeite.models.chart import ChartState, chart_sizes
+from cdeite.recurrences import LATEST_LIMIT
+from irregular_data.layout import Layout
+
+POSTERIOR_DRAWS = 16
+KNOTS = (-1.0, 0.0, 1.0, 2.0)  # Where a parameter may bend, in the centred score of a first, straight fit.
+
+Features = Float[Tensor, "rows features"]
+Predicted = Float[np.ndarray, "*rows 1+draws parameters"]  # At the fit, then at each posterior draw.
+
+
+def features(chart: ChartState, expected: Float[np.ndarray, "lanes readings"], static: Tensor) -> Features:
+    """Each reading, expected and latest, enters with a bend at its usual value, since both extremes can be bad."""
+    readings = torch.cat([torch.from_numpy(expected).float().clamp(-LATEST_LIMIT, LATEST_LIMIT), chart.latest], 1)
+    rising = torch.cat([chart.running, chart.doses, chart.age], 1).log1p()
+    return torch.cat([torch.ones_like(chart.age), readings, readings.abs(), static, rising, rising.square()], 1)
+
+
+def bends(index: Float[Tensor, "*rows"]) -> Float[Tensor, "*rows knots"]:
+    return (index[..., None] - torch.tensor(KNOTS)).relu()
+
+
+class StateRegression(nn.Module):
+    """Its parameters are each event's log hazard, and then those of the outcomes that have their own likelihood."""
+
+    index: Float[Tensor, "features parameters"]
+    weights: Float[Tensor, "features+knots 1+draws parameters"]
+
+    def __init__(self, layout: Layout, events: Sequence[str], likelihoods: Mapping[str, Likelihood]) -> None:
+        super().__init__()
+        self.events, self.likelihoods = list(events), dict(likelihoods)
+        *starts, self.size = accumulate([one.size for one in likelihoods.values()], initial=len(events))
+        # By the outcome's position: its likelihood, and where that one's parameters are.
+        self.outcomes = {
+            layout.scaling.positions[name]: (likelihood, slice(start, start + likelihood.size))
+            for (name, likelihood), start in zip(likelihoods.items(), starts, strict=True)
+        }
+        readings, *rising = chart_sizes(layout)
+        count, self.draws = 1 + 4 * readings + layout.static + 2 * sum(rising), POSTERIOR_DRAWS * bool(self.size)
+        self.register_buffer("index", torch.zeros(count, self.size))
+        self.register_buffer("weights", torch.zeros(count + len(KNOTS), 1 + self.draws, self.size))
+
+    def forward(self, rows: Features) -> Predicted:
+        straight, bent = self.weights.split([len(self.index), len(KNOTS)])
+        scores = torch.tensordot(rows, straight, 1) + torch.einsum("ltk,kdt->ldt", bends(rows @ self.index), bent)
+        return scores.double().numpy()
+
+    def hazards(self, predicted: Predicted) -> Float[np.ndarray, "*rows 1+draws events"]:
+        """Per unit of the model's time."""
+        return Hazard().rate(predicted[..., : len(self.events), None])
