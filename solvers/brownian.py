@@ -6,8 +6,6 @@ cell, with a keyed bridge at each halving, so any two grids see the same path.
 
 import hashlib
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -19,18 +17,26 @@ from torch import Tensor
 from solvers.compiling import compiled, compiler
 from solvers.control import Control
 from solvers.fused import has_triton
+from solvers.normals import NODES, POOL, mix, pool
 from solvers.threads import in_parallel, thread_count
-
-DEPTH = 5  # Increments are exact in law unless two times fall within one 32nd of a cell.
-NODES = 2 << DEPTH
-POOL = 1 << 16  # So that one hash gives four places in the pool.
-# SplitMix64's constants.
-GOLDEN, FIRST, SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 @dataclass(frozen=True)
 class Brownian:
-    """`draws` independent paths for each subject, in cells of the control's `step`."""
+    """The noise of an SDE. A subject's path is the same in any batch, on any query grid and on any device.
+
+    Args:
+        seed: With a subject's id, the draw and the control's `step`, all that a path depends on.
+        draws: How many independent paths each subject gets.
+
+    Example:
+        >>> import torch
+        >>> def field(z):
+        ...     return cdeite.Terms(-z, diffusion=torch.ones_like(z))
+        >>> control = cdeite.schedule([1, 2], step=0.5)
+        >>> cdeite.solve(field, torch.zeros(2, 1), control, noise=cdeite.Brownian(draws=10)).final.shape
+        torch.Size([10, 2, 1])
+    """
 
     seed: int = 0
     draws: int = 1
@@ -40,11 +46,12 @@ class Brownian:
             raise ValueError(f"draws must be at least 1; got {self.draws}.")
 
     def keys(self, subjects: NDArray[Any]) -> Int[Tensor, " draws*batch"]:
+        """A 64-bit key for each draw of each subject."""
         if subjects.dtype.kind not in "iu":
             digests = b"".join(hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in subjects)
             subjects = np.frombuffer(digests, "<u8")
-        seeded = _mix(_mix(np.array([self.seed]).astype(np.uint64)) + subjects.astype(np.uint64))
-        return torch.from_numpy(_mix(seeded + np.arange(self.draws, dtype=np.uint64)[:, None]).ravel().view(np.int64))
+        seeded = mix(mix(np.array([self.seed]).astype(np.uint64)) + subjects.astype(np.uint64))
+        return torch.from_numpy(mix(seeded + np.arange(self.draws, dtype=np.uint64)[:, None]).ravel().view(np.int64))
 
 
 def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Float[Tensor, "steps hidden"]:
@@ -53,7 +60,9 @@ def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Fl
     if hidden > POOL:
         raise ValueError(f"Noise has at most {POOL:,} dimensions; the state has {hidden:,}.")
     if like.is_cuda and like.dtype == torch.float32 and has_triton():
-        return import_module("solvers.fused.gpu.noise").increments(keys, control, hidden)
+        from solvers.fused.gpu import noise  # Imports Triton, which need not be installed.
+
+        return noise.increments(keys, control, hidden)
     out = torch.empty(control.steps, hidden, dtype=like.dtype)
     arrays = (
         keys.cpu().numpy(),
@@ -66,30 +75,9 @@ def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Fl
     return out.to(like.device)
 
 
-@cache
-def pool(device: torch.device) -> Float[Tensor, " 2*pool"]:
-    """A ring of normal numbers of variance 1/4, twice over. A vector of noise is the sum of four keyed stretches.
-
-    The ring has a flat spectrum, so its autocorrelation is zero at every lag and units are exactly uncorrelated.
-    """
-    spectrum = np.exp(2j * np.pi * (_mix(np.arange(POOL // 2 + 1, dtype=np.uint64)) / 2.0**64))
-    spectrum[0], spectrum[-1] = 0, 1
-    ring = np.fft.irfft(spectrum)
-    return torch.tensor(np.tile(ring / (2 * ring.std()), 2), dtype=torch.float32, device=device)
-
-
-@compiled
-def _mix(x: Any) -> Any:
-    """Hash a uint64, or an array of them."""
-    x = x + np.uint64(GOLDEN)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(FIRST)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(SECOND)
-    return x ^ (x >> np.uint64(31))
-
-
 @compiler(inline="always")
 def _add_normals(key: Any, cell: int, node: int, weight: float, table: np.ndarray, out: np.ndarray) -> None:
-    bits = _mix(np.uint64(key) + np.uint64(cell * NODES + node))
+    bits = mix(np.uint64(key) + np.uint64(cell * NODES + node))
     mask = np.uint64(POOL - 1)
     a, b, c, d = bits & mask, bits >> np.uint64(16) & mask, bits >> np.uint64(32) & mask, bits >> np.uint64(48)
     for unit in range(np.uint64(len(out))):

@@ -1,13 +1,7 @@
 """Which scheme runs a solve, and on which engine."""
 
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
 
-from torch import Tensor
-
-from solvers import engine, fused
-from solvers.problem import Engine, Problem
 from solvers.schemes import SCHEMES
 
 ADAPTIVE = ("dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun")
@@ -26,13 +20,19 @@ PATHS = ("linear", "rectilinear", "hermite")
 
 @dataclass(frozen=True)
 class Solver:
-    """A scheme and the engine that runs it.
+    """A scheme and the engine that runs it. Pass it as `method=` to `solve`, or as `solver=` to an estimator.
 
     Args:
-        backend: "auto" takes a fused kernel where one fits the field, and "torch" otherwise.
+        method: "euler", "midpoint", "heun" or "rk4"; "rosenbrock" for a stiff field; or one of a library's own.
+        backend: "auto" takes "fused", a compiled kernel, where one fits the field, and "torch" otherwise. The
+            libraries are "torchdiffeq", "torchcde" and "torchsde".
         rtol, atol: Each subject's tolerance, for adaptive methods.
         adjoint: Get gradients from the library's adjoint equation.
-        path: The shape that torchcde gives the control between knots.
+        path: The shape that torchcde gives the control between knots: "linear", "rectilinear" or "hermite".
+
+    Example:
+        >>> cdeite.Solver("dopri5", backend="torchdiffeq", rtol=1e-6)
+        Solver(method='dopri5', backend='torchdiffeq', rtol=1e-06, ...)
     """
 
     method: str = "midpoint"
@@ -58,20 +58,3 @@ class Solver:
     @property
     def takes_noise(self) -> bool:
         return self.backend not in ("torchdiffeq", "torchcde") and self.method != "rosenbrock"
-
-    def fuses(self, problem: Problem, z0: Tensor) -> bool:
-        if self.backend not in ("auto", "fused") or self.method not in SCHEMES:
-            return False
-        obstacle = fused.obstacle(problem, z0)
-        if obstacle and self.backend == "fused":
-            raise ValueError(f"The fused kernel cannot run this: {obstacle}. Use backend='auto'.")
-        return not obstacle
-
-    def engine(self, problem: Problem, z0: Tensor) -> Engine:
-        if self.backend in LIBRARIES:
-            return partial(import_module(f"solvers.backends.{LIBRARIES[self.backend]}").run, self)
-        if self.method == "rosenbrock":
-            return partial(engine.run, engine.rosenbrock_step)
-        if self.fuses(problem, z0):
-            return partial(fused.run, SCHEMES[self.method])
-        return partial(engine.run, partial(engine.explicit_step, SCHEMES[self.method]))

@@ -20,6 +20,7 @@ Times = TypeVar("Times", Tensor, np.ndarray)
 
 
 def offsets_of(counts: Int[Tensor, " rows"]) -> Int[Tensor, " rows+1"]:
+    """Where each row of a ragged tensor begins, and then where the last one ends."""
     return pad(counts.cumsum(0), (1, 0))
 
 
@@ -88,23 +89,41 @@ class Sparse:
 
 @dataclass(frozen=True, eq=False)
 class Control:
-    """Each subject's steps, laid end to end with no padding.
+    """What drives a solve: each subject's steps, laid end to end with no padding.
 
-    A step first flows along `moves`, the increments of the channels that changed, while `inputs`
-    hold still. If it has `readings`, the state then jumps on them. A dose is a step of no duration.
+    Build one with `from_increments`, `schedule` or `Cohort.control`. A step first flows along its moves, while the
+    inputs hold still. If it has readings, the state then jumps on them. A dose is a step of no duration.
+
+    Attributes:
+        offsets: Subject i owns the steps from `offsets[i]` up to `offsets[i + 1]`.
+        start: When each subject starts. Times stay in float64, whatever the state's precision.
+        clock: When each step ends.
+        moves: For each step, the increments of the channels that changed.
+        readings: For each step, the values measured at its end.
+        inputs: For each step, the values that the field is given besides the state.
+        static: For each subject, the features that the field and the jump are given.
+        subjects: Ids, which name failures and key the noise.
+        channels: How many channels can move.
+        variables: How many variables can be measured.
+        step: The usual length of a step, which sets the resolution of noise.
+
+    Example:
+        >>> control = cdeite.schedule([1, 2], step=0.5)
+        >>> control.lengths.tolist(), control.clock.tolist()
+        ([2, 4], [0.5, 1.0, 0.5, 1.0, 1.5, 2.0])
     """
 
     offsets: Int[Tensor, " batch+1"]
-    start: Float[Tensor, " batch"]  # Times stay in float64, whatever the state's precision.
-    clock: Float[Tensor, " steps"]  # The time at which each step ends.
+    start: Float[Tensor, " batch"]
+    clock: Float[Tensor, " steps"]
     moves: Sparse
     readings: Sparse
     inputs: Float[Tensor, "steps inputs"]
     static: Float[Tensor, "batch static"]
-    subjects: NDArray[Any]  # Names for errors, and keys for noise.
+    subjects: NDArray[Any]
     channels: int
-    variables: int = 0  # How many things can be read.
-    step: float = 1.0  # The usual step, which sets the resolution of noise.
+    variables: int = 0
+    step: float = 1.0
 
     @classmethod
     def from_increments(
@@ -114,7 +133,21 @@ class Control:
         *,
         subjects: ArrayLike | None = None,
     ) -> Control:
-        """One step per row of `dx`, up to each subject's length. The clock counts steps."""
+        """Build a control from a padded tensor of increments. Its clock counts steps.
+
+        Args:
+            dx: How far each channel moves in each step. Zeros cost nothing, unless `dx` needs a gradient.
+            lengths: How many steps each subject takes. By default, all.
+            subjects: Ids, which name failures and key the noise. By default, positions.
+
+        Returns:
+            A control for `solve`.
+
+        Example:
+            >>> import torch
+            >>> cdeite.Control.from_increments(torch.ones(2, 5, 3), lengths=[5, 2])
+            Control(2 subjects, 7 steps, 3 channels)
+        """
         dx = torch.as_tensor(dx)
         if dx.ndim != 3 or not dx.is_floating_point():
             raise ValueError(f"dx must hold floats as (batch, steps, channels); got {dx.dtype} {tuple(dx.shape)}.")

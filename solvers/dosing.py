@@ -26,12 +26,22 @@ def schedule(
     """Step each subject from its `start` to its `end`. Channel 0 is time, and doses move the others.
 
     Args:
+        end: When each subject stops.
         step: The longest step. Every dose, and every start or stop of an infusion, ends a step too.
+        start: When each subject starts, or one time for all.
         doses: Rows of (subject's position, time, channel, amount).
         infusions: Rows of (subject's position, start, stop, channel, rate). Overlaps add up.
+        channels: How many there are, time included. By default, enough for the doses and infusions.
         growth: Lets a step be this share of the time since the last event, if that is over `step`.
             A gap of weeks then takes hundreds of steps, even if they start at seconds.
         subjects: Ids, which name failures and key the noise. By default, positions.
+
+    Returns:
+        A control for `solve`.
+
+    Example:
+        >>> cdeite.schedule([12, 24], step=6, doses=[(0, 6, 1, 100)])
+        Control(2 subjects, 7 steps, 2 channels)
     """
     start, end = np.broadcast_arrays(np.atleast_1d(np.asarray(start, float)), np.asarray(end, float))
     if end.ndim != 1 or not (np.isfinite(end - start) & (start <= end)).all():

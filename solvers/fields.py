@@ -12,15 +12,25 @@ from torch.nn.functional import relu, silu
 from solvers.control import TIME
 
 RATE_RANGE = 3.0  # The state can scale a relaxation rate by up to e to this power, either way.
-SURPRISE_LIMIT = 4.0  # In the reading's own scale. An artefact moves the state no further than this.
+SURPRISE_LIMIT = 4.0  # The largest innovation that counts, in standard units, so that an artefact does little.
 STATE_LIMIT = 10.0  # A jump leaves the state within this, so that no run of readings can drive it away.
 ACTIVATIONS = {"relu": relu, "silu": silu}
 
 
 class Terms(NamedTuple):
-    """The right-hand side of dz = matrix · dX - rate * z dt + diffusion * dW.
+    """What a field may return: the right-hand side of dz = matrix · dX - rate * z dt + diffusion * dW.
 
-    The rate is integrated exponentially, so it may be far faster than the step.
+    Args:
+        matrix: The response to each channel. It needs no axis of channels if time is the only one.
+        rate: Each unit's decay. It is integrated exponentially, so it may be far faster than the step.
+        diffusion: The scale of each unit's noise.
+
+    Example:
+        >>> import torch
+        >>> def relaxing(z):
+        ...     return cdeite.Terms(torch.full_like(z, 2000), rate=torch.full_like(z, 1000))
+        >>> round(cdeite.solve(relaxing, torch.zeros(1, 1), cdeite.schedule(1, step=0.5)).final.item(), 3)
+        2.0
     """
 
     matrix: Float[Tensor, "batch hidden channels"] | Float[Tensor, "batch hidden"]
@@ -66,10 +76,20 @@ class MLPField(BlockNetwork):
     """A neural vector field, z -> (batch, hidden, channels), that runs on the fused kernels.
 
     Args:
+        hidden: The size of the state.
+        width: The size of the one hidden layer.
+        channels: How many channels the control has.
         inputs, static: How many held inputs and static features the control carries.
+        activation: "relu" or "silu".
         relax: The slowest and fastest starting rates. If given, time pulls the state towards a
             learned target, dz = rate(z) * (target(z) - z) dt, which is stable at any step.
         diffusion: Whether the field has diagonal noise.
+
+    Example:
+        >>> import torch
+        >>> field = cdeite.MLPField(hidden=8, width=16, channels=3)
+        >>> field(torch.zeros(2, 8)).shape
+        torch.Size([2, 8, 3])
     """
 
     def __init__(
@@ -95,6 +115,7 @@ class MLPField(BlockNetwork):
     def forward(
         self, z: Float[Tensor, "batch hidden"], given: Float[Tensor, "batch inputs+static"] | None = None
     ) -> Float[Tensor, "batch hidden channels"] | Terms:
+        """The matrix at z, or `Terms` if the field relaxes or diffuses. `given` is inputs, then static features."""
         outputs = self.outputs(self.features(z, given))
         if self.log_rate is None and not self.diffusion:
             return outputs
@@ -106,16 +127,29 @@ class MLPField(BlockNetwork):
 
 
 class SurpriseJump(BlockNetwork):
-    """Predicts each reading, then moves the state by the surprise and by the fact of the reading.
+    """Updates the state at readings, on the fused kernels. Pass it as `jump=` to `solve`.
 
-    Readings of one step are all predicted from the state before any of them. They should be
-    standardised. Variable v owns blocks 2v (surprise) and 2v + 1 (fact), and rows 2v (mean) and
-    2v + 1 (log scale) of the readout.
+    It predicts each reading, then moves the state by the innovation (the reading less its prediction) and by the
+    reading's presence. Readings of one step are all predicted from the state before any. They should be standardised.
+
+    Args:
+        hidden: The size of the state.
+        width: The size of the one hidden layer.
+        variables: How many variables can be measured.
+        static: How many static features the control carries.
+        activation: "relu" or "silu".
+
+    Example:
+        >>> import torch
+        >>> jump = cdeite.SurpriseJump(hidden=8, width=16, variables=3)
+        >>> jump.expect(torch.zeros(2, 8), static=torch.zeros(2, 0)).shape
+        torch.Size([2, 3, 2])
     """
 
     def __init__(self, hidden: int, width: int, variables: int, *, static: int = 0, activation: str = "relu") -> None:
         super().__init__(hidden, width, 2 * variables, 0, static, activation)
         self.variables = variables
+        # Variable v has blocks 2v (innovation) and 2v + 1 (presence), and rows 2v (mean) and 2v + 1 (log scale).
         self.readout = _uniform(hidden + width, 2 * variables, hidden + width)
         self.readout_bias = nn.Parameter(torch.zeros(2 * variables))
 
@@ -136,8 +170,8 @@ class SurpriseJump(BlockNetwork):
         features = self.features(z, static)
         expected = self._read(z, features)
         seen, values = ~readings.isnan(), readings.nan_to_num()
-        surprise = values * expected[..., 1].exp() if simulate else values - expected[..., 0]
-        amounts = torch.stack([surprise.clamp(-SURPRISE_LIMIT, SURPRISE_LIMIT) * seen, seen], -1)
+        innovation = values * expected[..., 1].exp() if simulate else values - expected[..., 0]
+        amounts = torch.stack([innovation.clamp(-SURPRISE_LIMIT, SURPRISE_LIMIT) * seen, seen], -1)
         after = z + (self.outputs(features) * amounts.flatten(1)[:, None]).sum(-1)
         return torch.where(seen.any(1, keepdim=True), after.clamp(-STATE_LIMIT, STATE_LIMIT), z), expected
 

@@ -99,7 +99,7 @@ class _Kalman(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(like.new_empty(like.shape) for like in (inputs[-1], inputs[-1], inputs[0], inputs[1]))
-        _filter(offsets.numpy(), Model(*_arrays(*inputs)), _arrays(*outputs))
+        _filter(offsets.numpy(), FilterInputs(*_arrays(*inputs)), _arrays(*outputs))
         context.save_for_backward(offsets, *inputs)
         context.mark_non_differentiable(*outputs[2:])
         return outputs
@@ -111,15 +111,15 @@ class _Kalman(torch.autograd.Function):
         gradients = [like.new_empty(like.shape) for like in inputs]
         _filter_backward(
             offsets.numpy(),
-            Model(*_arrays(*inputs)),
+            FilterInputs(*_arrays(*inputs)),
             d_expected.contiguous().numpy(),
             d_variance.contiguous().numpy(),
-            Model(*_arrays(*gradients)),
+            FilterInputs(*_arrays(*gradients)),
         )
         return None, *gradients
 
 
-class Model(NamedTuple):
+class FilterInputs(NamedTuple):
     """The filter's inputs, or their gradients."""
 
     mean: Array
@@ -132,13 +132,13 @@ class Model(NamedTuple):
 
 
 @kernel
-def _absorb(model: Model, lane: int, k: int, before: Array, after: Array) -> tuple[float, float]:
+def _update(model: FilterInputs, lane: int, k: int, before: Array, after: Array) -> tuple[float, float]:
     """Move a belief up to reading k and past it. Its rows are the covariance's, then MEAN, then GAIN."""
     stationary, a, h = model.stationary[lane], row(model.keep, k, 0), row(model.loading, k, 0)
     mean, gain = a * row(before, MEAN, 0), 0.0 * h
     for i in range(STATES):
-        settled = row(stationary, i, 0)
-        covariance = settled + model.keep[k, i] * a * (row(before, i, 0) - settled)
+        limiting = row(stationary, i, 0)
+        covariance = limiting + model.keep[k, i] * a * (row(before, i, 0) - limiting)
         store(after, i, 0, covariance)
         gain += model.loading[k, i] * covariance
     expected, variance = total(h * mean), total(h * gain) + model.noise[k]
@@ -151,33 +151,35 @@ def _absorb(model: Model, lane: int, k: int, before: Array, after: Array) -> tup
 
 
 @kernel
-def _clipped(surprise: float, variance: float) -> float:
+def _clipped(innovation: float, variance: float) -> float:
     limit = OUTLIER * np.sqrt(variance)
-    return min(max(surprise, -limit), limit)
+    return min(max(innovation, -limit), limit)
 
 
 @kernel
-def _begin(model: Model, lane: int, belief: Array) -> None:
+def _begin(model: FilterInputs, lane: int, belief: Array) -> None:
     for i in range(STATES):
         store(belief, i, 0, row(model.covariance[lane], i, 0))
     store(belief, MEAN, 0, row(model.mean, lane, 0))
 
 
 @compiled
-def _filter(offsets: Array, model: Model, outputs: tuple[Array, ...]) -> None:
+def _filter(offsets: Array, model: FilterInputs, outputs: tuple[Array, ...]) -> None:
     expected, variance, final_mean, final_covariance = outputs
     belief = np.empty((STATES + 2, STATES))
     for lane in range(len(model.mean)):
         _begin(model, lane, belief)
         for k in range(offsets[lane], offsets[lane + 1]):
-            expected[k], variance[k] = _absorb(model, lane, k, belief, belief)
+            expected[k], variance[k] = _update(model, lane, k, belief, belief)
         store(final_mean, lane, 0, row(belief, MEAN, 0))
         for i in range(STATES):
             store(final_covariance[lane], i, 0, row(belief, i, 0))
 
 
 @compiled
-def _filter_backward(offsets: Array, model: Model, d_expected: Array, d_variance: Array, d: Model) -> None:
+def _filter_backward(
+    offsets: Array, model: FilterInputs, d_expected: Array, d_variance: Array, d: FilterInputs
+) -> None:
     longest = np.diff(offsets).max()
     beliefs, moments = np.empty((longest + 1, STATES + 2, STATES)), np.empty((longest, 2))
     d_belief, d_stationary = np.empty((STATES + 2, STATES)), np.empty((STATES, STATES))
@@ -185,7 +187,7 @@ def _filter_backward(offsets: Array, model: Model, d_expected: Array, d_variance
         first, count = offsets[lane], offsets[lane + 1] - offsets[lane]
         _begin(model, lane, beliefs[0])
         for n in range(count):
-            moments[n, 0], moments[n, 1] = _absorb(model, lane, first + n, beliefs[n], beliefs[n + 1])
+            moments[n, 0], moments[n, 1] = _update(model, lane, first + n, beliefs[n], beliefs[n + 1])
         d_belief[:], d_stationary[:] = 0, 0
         for n in range(count - 1, -1, -1):
             k = first + n
@@ -199,8 +201,8 @@ def _filter_backward(offsets: Array, model: Model, d_expected: Array, d_variance
 
 @kernel
 def _absorb_backward(
-    model: Model,
-    d: Model,
+    model: FilterInputs,
+    d: FilterInputs,
     lane: int,
     k: int,
     before: Array,
@@ -212,13 +214,13 @@ def _absorb_backward(
     """Turn d_belief, the gradient after reading k, into that before it. Like the covariance, it stays symmetric."""
     expected, variance, d_expected, d_variance = outputs
     a, h, gain, d_mean = row(model.keep, k, 0), row(model.loading, k, 0), row(after, GAIN, 0), row(d_belief, MEAN, 0)
-    surprise, stationary = _clipped(model.value[k] - expected, variance), model.stationary[lane]
-    clipped, along, pulled = surprise != model.value[k] - expected, total(d_mean * gain), 0.0 * h
+    innovation, stationary = _clipped(model.value[k] - expected, variance), model.stationary[lane]
+    clipped, along, pulled = innovation != model.value[k] - expected, total(d_mean * gain), 0.0 * h
     for i in range(STATES):
         pulled += after[GAIN, i] * row(d_belief, i, 0)
     by_value = 0.0 if clipped else along / variance
-    by_variance = d_variance + (total(pulled * gain) - along * surprise * (0.5 if clipped else 1.0)) / variance**2
-    by_gain = (d_mean * surprise - 2.0 * pulled) * (1 / variance) + by_variance * h
+    by_variance = d_variance + (total(pulled * gain) - along * innovation * (0.5 if clipped else 1.0)) / variance**2
+    by_gain = (d_mean * innovation - 2.0 * pulled) * (1 / variance) + by_variance * h
     d.value[k], d.noise[k] = by_value, by_variance
     d_mean += (d_expected - by_value) * h
     store(d_belief, GAIN, 0, by_gain)
@@ -226,10 +228,10 @@ def _absorb_backward(
     by_loading = by_variance * gain + (d_expected - by_value) * a * row(before, MEAN, 0)
     by_keep = d_mean * row(before, MEAN, 0)
     for i in range(STATES):
-        settled, both = row(stationary, i, 0), model.keep[k, i] * a
-        excess = row(before, i, 0) - settled
+        limiting, both = row(stationary, i, 0), model.keep[k, i] * a
+        excess = row(before, i, 0) - limiting
         by_covariance = row(d_belief, i, 0) + 0.5 * (d_belief[GAIN, i] * h + model.loading[k, i] * by_gain)
-        by_loading += d_belief[GAIN, i] * (settled + both * excess)
+        by_loading += d_belief[GAIN, i] * (limiting + both * excess)
         by_keep += 2.0 * model.keep[k, i] * by_covariance * excess
         store(d_stationary, i, 0, row(d_stationary, i, 0) + by_covariance * (1.0 - both))
         store(d_belief, i, 0, by_covariance * both)

@@ -15,25 +15,47 @@ from solvers.choice import Solver
 from solvers.control import Control, round_off
 from solvers.fields import MLPField, SurpriseJump
 from solvers.problem import Field, Jump, Problem
-from solvers.windows import Run, integrate
+from solvers.windows import Integration, integrate
 
 
 class SolverError(ArithmeticError):
-    """A subject's state stopped being finite."""
+    """A subject's state stopped being finite. The message names the subject and the time.
+
+    Example:
+        >>> import torch
+        >>> cdeite.solve(torch.square, torch.ones(1, 1), cdeite.schedule(2, step=0.1))
+        Traceback (most recent call last):
+        solvers.solve.SolverError: The state of subject 0 stopped being finite near time ...
+    """
 
 
 @dataclass(frozen=True)
 class Solution:
-    """With noise, every tensor has a leading axis of draws."""
+    """What `solve` returns. With noise, every tensor has a leading axis of draws.
+
+    Attributes:
+        final: Each subject's last state.
+        at: The states at the queried times, NaN where the query was. None without queries.
+        states: The state after each step, laid out like the control's steps. None unless they were kept.
+        expected: The mean and log scale that the jump predicted for each reading.
+        kl: Each path's divergence from the prior. None without a prior.
+
+    Example:
+        >>> import torch
+        >>> solution = cdeite.solve(torch.neg, torch.ones(2, 1), cdeite.schedule([1, 2], step=0.5), at=[0.2, 0.4, 1])
+        >>> solution.at.shape, solution.failed.tolist()
+        (torch.Size([2, 3, 1]), [False, False])
+    """
 
     final: Float[Tensor, "*draws batch hidden"]
-    at: Float[Tensor, "*draws batch queries hidden"] | None  # NaN where the query was.
-    states: Float[Tensor, "*draws steps hidden"] | None  # After each step, laid out like the control's.
-    expected: Float[Tensor, "*draws readings 2"]  # The mean and log scale that the jump gave each reading.
+    at: Float[Tensor, "*draws batch queries hidden"] | None
+    states: Float[Tensor, "*draws steps hidden"] | None
+    expected: Float[Tensor, "*draws readings 2"]
     kl: Float[Tensor, "*draws batch"] | None
 
     @property
     def failed(self) -> Bool[Tensor, "*draws batch"]:
+        """Whose state stopped being finite."""
         return ~self.final.isfinite().all(-1)
 
 
@@ -57,14 +79,27 @@ def solve(
     Args:
         field: Maps z, and the control's inputs and static features if it has any, to a tensor of
             (batch, hidden, channels), to (batch, hidden) if time is the only channel, or to `Terms`.
+        z0: Each subject's first state. It sets the precision and the device.
+        control: What drives each subject, from `schedule`, `Control.from_increments` or `Cohort.control`.
         method: A scheme's name, or a `Solver`.
         at: Times to report, for everyone or as a row per subject padded with NaN. They change nothing.
         before: Report the state just before a dose or reading at a queried time, not just after.
-        jump: What readings do to the state; see `SurpriseJump`. With `simulate` they are standard noise.
+        jump: What readings do to the state; see `SurpriseJump`.
+        simulate: Take the readings as standard noise, from which the jump draws readings of its own.
         noise: Drives the field's diffusion.
         prior: A drift, z -> (batch, hidden). `kl` is then the divergence of the path's law from that
             of the prior with the same diffusion and the same start.
+        keep_states: Also return the state after every step.
         throw: Raise `SolverError` for a failed subject. Otherwise it is marked in `failed`.
+
+    Returns:
+        The final states and whatever else was asked for. Gradients reach `z0`, the field and the control.
+
+    Example:
+        >>> import torch
+        >>> decay = cdeite.solve(lambda z: -z, torch.ones(1, 1), cdeite.schedule(1, step=0.1), method="rk4")
+        >>> round(decay.final.item(), 4)
+        0.3679
     """
     solver = Solver(method) if isinstance(method, str) else method
     if z0.ndim != 2 or len(z0) != len(control) or not z0.is_floating_point():
@@ -78,7 +113,7 @@ def solve(
         control, z0 = control.repeat(noise.draws), z0.repeat(noise.draws, 1)
         times = None if times is None else times.repeat(noise.draws, 1)
 
-    run = Run(solver, Problem(field, control, jump, simulate=simulate), keys)
+    run = Integration(solver, Problem(field, control, jump, simulate=simulate), keys)
     solution = _solve(run, z0, times, before, keep_states or prior is not None)
     # One sum is the cheap test; it can overflow on its own, so the slow test has the last word.
     if throw and not solution.final.detach().sum().isfinite() and solution.failed.any():
@@ -96,7 +131,7 @@ def _keys(control: Control, noise: Brownian) -> Int[Tensor, " draws*batch"]:
     return noise.keys(control.subjects).to(control.start.device)
 
 
-def _solve(run: Run, z0: Tensor, times: Tensor | None, before: bool, keep_states: bool) -> Solution:
+def _solve(run: Integration, z0: Tensor, times: Tensor | None, before: bool, keep_states: bool) -> Solution:
     control = run.problem.control
     if times is None:
         final, states, expected = integrate(run, z0, None if keep_states else control.offsets[:0])
@@ -110,7 +145,9 @@ def _solve(run: Run, z0: Tensor, times: Tensor | None, before: bool, keep_states
     final, states, expected = integrate(run, z0, None if keep_states else steps)
     knots = z0.index_select(0, lanes).index_copy_(0, moved, states[steps] if keep_states else states)
     problem = Problem(run.problem.field, control.branch(lanes, taken, asked))
-    answers = integrate(Run(run.solver, problem, None if run.keys is None else run.keys[lanes]), knots, steps[:0]).final
+    answers = integrate(
+        Integration(run.solver, problem, None if run.keys is None else run.keys[lanes]), knots, steps[:0]
+    ).final
     if len(asked) < times.numel():
         answers = z0.new_full((*times.shape, z0.shape[1]), torch.nan).index_put((lanes, slots), answers)
     return Solution(final, answers.reshape(*times.shape, z0.shape[1]), states if keep_states else None, expected, None)
@@ -191,11 +228,11 @@ def _path_kl(field: Field, prior: Callable[[Tensor], Tensor], control: Control, 
 
 
 @torch.no_grad()
-def _failure(run: Run, z0: Tensor, failed: Int[Tensor, " failed"]) -> SolverError:
+def _failure(run: Integration, z0: Tensor, failed: Int[Tensor, " failed"]) -> SolverError:
     """Solve the first failed subject again, alone, to find when it failed."""
     lane = failed[:1]
     control = run.problem.control.select(lane)
-    alone = Run(run.solver, replace(run.problem, control=control), None if run.keys is None else run.keys[lane])
+    alone = Integration(run.solver, replace(run.problem, control=control), None if run.keys is None else run.keys[lane])
     good = int(torch.cat([z0[lane], integrate(alone, z0[lane], None).states]).isfinite().all(1).sum())
     begin, end = control.knots[max(good - 1, 0)], control.knots[min(good, control.steps)]
     inside = torch.lerp(begin, end, torch.linspace(0, 1, 21, dtype=torch.float64, device=z0.device))

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from solvers import brownian
 from solvers.blow_up import fail_blow_ups
 from solvers.choice import ADAPTIVE, Solver
+from solvers.dispatch import engine_for, fuses
 from solvers.problem import Problem, Trajectory
 
 TAPED_STEPS = 256  # The most steps in a row whose activations the torch engine keeps.
@@ -19,13 +20,13 @@ CPU_FLOATS = 1 << 25  # The most state that the CPU kernel keeps.
 GPU_BYTES_PER_FLOAT = 64  # Of the card's memory. A float of state stands for about 20 bytes of tape.
 
 
-class Run(NamedTuple):
+class Integration(NamedTuple):
     solver: Solver
     problem: Problem
     keys: Int[Tensor, " batch"] | None  # Each subject's noise, if there is any.
 
 
-def integrate(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
+def integrate(run: Integration, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
     """Keep the states after the `wanted` steps, or after all if that is None."""
     control = run.problem.control
     window = _window(run, z0)
@@ -44,7 +45,9 @@ def integrate(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Traj
         part, steps = control.cut(
             lanes, torch.full_like(lanes, skip), (control.lengths[lanes] - skip).clamp(max=window)
         )
-        piece = Run(run.solver, replace(run.problem, control=part), None if run.keys is None else run.keys[lanes])
+        piece = Integration(
+            run.solver, replace(run.problem, control=part), None if run.keys is None else run.keys[lanes]
+        )
         local = torch.searchsorted(steps, wanted[group])
         result = checkpoint(_piece, piece, z[lanes], local, use_reentrant=False)
         z = z.index_copy(0, lanes, result.final)
@@ -54,9 +57,9 @@ def integrate(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Traj
     return Trajectory(z, torch.cat(states)[places.argsort()], torch.cat(expected)[torch.cat(entries).argsort()])
 
 
-def _window(run: Run, z0: Tensor) -> int:
+def _window(run: Integration, z0: Tensor) -> int:
     control = run.problem.control
-    if run.solver.fuses(run.problem, z0):
+    if fuses(run.solver, run.problem, z0):
         excess = control.steps * z0.shape[1] / CPU_FLOATS
         if z0.is_cuda:  # That kernel also keeps a state's worth for each term.
             kept = (control.steps + len(control.moves) + 2 * len(control.readings)) * z0.shape[1]
@@ -71,16 +74,16 @@ def _gpu_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
 
 
-def _piece(run: Run, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
+def _piece(run: Integration, z0: Tensor, wanted: Int[Tensor, " kept"] | None) -> Trajectory:
     solver, problem, keys = run
     if not problem.control.steps:
         return Trajectory(z0, z0[:0], z0.new_zeros(0, 2))
     if keys is not None:
         normals = 2 if solver.method == "srk" else 1  # That scheme also needs the noise's time integral.
         problem = replace(problem, noise=brownian.increments(keys, problem.control, normals * z0.shape[1]))
-    trajectory = solver.engine(problem, z0)(problem, z0)
+    trajectory = engine_for(solver, problem, z0)(problem, z0)
     # An adaptive method fails at a blow-up by itself, and the kernels' fields are bounded.
-    if solver.method not in ADAPTIVE and not solver.fuses(problem, z0):
+    if solver.method not in ADAPTIVE and not fuses(solver, problem, z0):
         trajectory = fail_blow_ups(problem, z0, trajectory)
     final, states, expected = trajectory
     if wanted is not None:

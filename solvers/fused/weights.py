@@ -13,7 +13,7 @@ from solvers.fields import BlockNetwork, MLPField, SurpriseJump
 from solvers.schemes import Scheme
 
 
-class Weights(NamedTuple):
+class PaddedWeights(NamedTuple):
     """A block network's tensors, or their gradients. A padded unit stays at zero throughout."""
 
     first: Float[Tensor, "hidden+inputs width"]
@@ -26,8 +26,8 @@ class Weights(NamedTuple):
 class Call(NamedTuple):
     """Everything that a kernel needs but the initial state."""
 
-    flow: Weights
-    jump: Weights | None
+    flow: PaddedWeights
+    jump: PaddedWeights | None
     control: Control
     noise: Float[Tensor, "steps hidden"]  # No rows if there is none.
     scheme: Scheme
@@ -46,25 +46,25 @@ def widen(tensor: Tensor, *shape: int) -> Tensor:
     return (pad(tensor, margins) if any(margins) else tensor).contiguous()
 
 
-def flow_weights(field: MLPField, static: Float[Tensor, "batch static"], rounding: Rounding) -> Weights:
+def flow_weights(field: MLPField, static: Float[Tensor, "batch static"], rounding: Rounding) -> PaddedWeights:
     log_rate = static.new_zeros(0, field.hidden) if field.log_rate is None else field.log_rate[None]
     return _weights(field, static, rounding, widen(log_rate, rounding(field.hidden)))
 
 
-def jump_weights(jump: SurpriseJump, static: Float[Tensor, "batch static"], rounding: Rounding) -> Weights:
+def jump_weights(jump: SurpriseJump, static: Float[Tensor, "batch static"], rounding: Rounding) -> PaddedWeights:
     """The readout's columns are those of the state, those of the features, and the bias."""
     direct, learned = jump.readout.split([jump.hidden, jump.width], 1)
     parts = [widen(direct, rounding(jump.hidden)), widen(learned, rounding(jump.width)), jump.readout_bias[:, None]]
     return _weights(jump, static, rounding, torch.cat(parts, 1))
 
 
-def _weights(network: BlockNetwork, static: Tensor, rounding: Rounding, extra: Tensor) -> Weights:
+def _weights(network: BlockNetwork, static: Tensor, rounding: Rounding, extra: Tensor) -> PaddedWeights:
     hidden, width = rounding(network.hidden), rounding(network.width)
     first: Tensor = network.first
     if network.inputs and hidden > network.hidden:
         first = torch.cat([widen(first[: network.hidden], hidden, network.width), first[network.hidden :]])
     inputs = -(-network.inputs // 4) * 4  # The CPU kernel takes rows four at a time.
-    return Weights(
+    return PaddedWeights(
         widen(first, hidden + inputs, width),
         widen(network.context(static), width),
         widen(network.blocks, width, hidden),

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from solvers.control import Control
 from solvers.fused.cpu import sweeps
-from solvers.fused.cpu.flow import Adjoints, Flow, Stages
+from solvers.fused.cpu.flow import Flow, StageGradients, Stages
 from solvers.fused.cpu.jump import Readings
-from solvers.fused.cpu.layers import Filing, Network, Transposed
-from solvers.fused.weights import Call, Weights
+from solvers.fused.cpu.layers import TermSlots, Transposed, WeightArrays
+from solvers.fused.weights import Call, PaddedWeights
 from solvers.problem import Trajectory
 from solvers.threads import in_parallel, thread_count
 from solvers.vectors import LANES
@@ -57,13 +57,15 @@ def backward(call: Call, z0: Tensor, tape: list[Tensor], d: Trajectory) -> tuple
         share, flow, jump = _parts(call, lanes, expected)
         gradients = [
             (
-                Network(_zeros(weights.first), d_context, _zeros(weights.blocks), _zeros(weights.bias)),
+                WeightArrays(_zeros(weights.first), d_context, _zeros(weights.blocks), _zeros(weights.bias)),
                 _zeros(weights.extra),
             )
             for weights, d_context in zip(networks, d_contexts, strict=True)
         ]
-        d_flow = sweeps.FlowGradient(transposes[0], *gradients[0], _adjoints(flow.work))
-        d_jump = jump and sweeps.JumpGradient(transposes[1], *gradients[1], _adjoints(jump.work), _array(d.expected))
+        d_flow = sweeps.FlowGradient(transposes[0], *gradients[0], _stage_gradients(flow.work))
+        d_jump = jump and sweeps.JumpGradient(
+            transposes[1], *gradients[1], _stage_gradients(jump.work), _array(d.expected)
+        )
         sweeps.backward(
             share, flow, d_flow, jump, d_jump, _array(z0), _array(tape[0]), _array(d.states), _array(d_ends)
         )
@@ -100,33 +102,33 @@ def _parts(
     flow_part = sweeps.FlowPart(_network(call.flow), flow, *_scratch(call.flow, tile, len(call.scheme.nodes)))
     if call.jump is None:
         return share, flow_part, None
-    filing, work = _scratch(call.jump, tile, 1)
-    readings = Readings(*control.readings.arrays, np.empty_like(filing.row), call.simulate, call.smooth_jump)
-    jump = sweeps.JumpPart(_network(call.jump), _array(call.jump.extra), readings, filing, work, _array(expected))
+    slots, work = _scratch(call.jump, tile, 1)
+    readings = Readings(*control.readings.arrays, np.empty_like(slots.row), call.simulate, call.smooth_jump)
+    jump = sweeps.JumpPart(_network(call.jump), _array(call.jump.extra), readings, slots, work, _array(expected))
     return share, flow_part, jump
 
 
-def _network(weights: Weights) -> Network:
-    return Network(_array(weights.first), _array(weights.context), _array(weights.blocks), _array(weights.bias))
+def _network(weights: PaddedWeights) -> WeightArrays:
+    return WeightArrays(_array(weights.first), _array(weights.context), _array(weights.blocks), _array(weights.bias))
 
 
-def _scratch(weights: Weights, tile: int, stages: int) -> tuple[Filing, Stages]:
+def _scratch(weights: PaddedWeights, tile: int, stages: int) -> tuple[TermSlots, Stages]:
     blocks, width, hidden = weights.blocks.shape
     spacing = tile | 1  # An odd spacing keeps the blocks' first slots in different cache sets.
-    like, slots = _array(weights.bias), blocks * spacing
+    like, size = _array(weights.bias), blocks * spacing
     x = _empty(like, stages, tile, rounding(len(weights.first)))
     x[..., hidden:] = 0
     features, slopes = _empty(like, 2, stages, tile, width)
     drive, decay = _empty(like, 2, stages + 1, tile, hidden)
-    filing = Filing(
-        np.empty(blocks, np.int64), np.empty(slots, np.int64), _empty(like, slots), np.arange(slots), spacing
+    slots = TermSlots(
+        np.empty(blocks, np.int64), np.empty(size, np.int64), _empty(like, size), np.arange(size), spacing
     )
-    return filing, Stages(x, features, slopes, _empty(like, stages, slots, hidden), drive, decay)
+    return slots, Stages(x, features, slopes, _empty(like, stages, size, hidden), drive, decay)
 
 
-def _adjoints(work: Stages) -> Adjoints:
+def _stage_gradients(work: Stages) -> StageGradients:
     like, (_, tile, hidden) = work.x, work.drive.shape
-    return Adjoints(
+    return StageGradients(
         _empty(like, tile, hidden),
         _empty(like, *work.features.shape[1:]),
         _empty(like, *work.outputs.shape[1:]),

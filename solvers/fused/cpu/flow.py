@@ -8,15 +8,15 @@ from jaxtyping import Float, Int
 from solvers.control import TIME
 from solvers.fields import RATE_RANGE
 from solvers.fused.cpu.layers import (
-    Filing,
     Matrix,
-    Network,
     Rows,
+    TermSlots,
     Transposed,
+    WeightArrays,
     add,
+    add_term,
     add_terms,
     add_terms_backward,
-    file_term,
     hidden_layer,
     hidden_layer_backward,
     output_layer,
@@ -78,21 +78,21 @@ def _advance_backward(z: Vector, drive: Vector, decay: Vector, d_out: Vector) ->
 
 @kernel
 def flow_step(
-    network: Network, flow: Flow, filing: Filing, work: Stages, lanes: Rows, steps: Rows, z: Matrix, out: Matrix
+    network: WeightArrays, flow: Flow, slots: TermSlots, work: Stages, lanes: Rows, steps: Rows, z: Matrix, out: Matrix
 ) -> None:
     """Write to `out` where the subjects `lanes` arrive from z after their `steps`."""
     rows, hidden, stages = len(lanes), z.shape[1], flow.scheme.shape[1]
     relaxes, diffuses = len(flow.log_rate) > 0, len(flow.noise) > 0
-    rate_block, noise_block = flow.channels, len(filing.counts) - 1
-    for block in range(len(filing.counts)):
-        filing.counts[block] = 0
+    rate_block, noise_block = flow.channels, len(slots.counts) - 1
+    for block in range(len(slots.counts)):
+        slots.counts[block] = 0
     for row in range(rows):
         for move in range(flow.offsets[steps[row]], flow.offsets[steps[row] + 1]):
-            file_term(filing, np.intp(flow.channel[move]), row, flow.value[move])
+            add_term(slots, np.intp(flow.channel[move]), row, flow.value[move])
             if relaxes and flow.channel[move] == TIME:
-                file_term(filing, rate_block, row, flow.value[move])
+                add_term(slots, rate_block, row, flow.value[move])
         if diffuses:
-            file_term(filing, noise_block, row, z.dtype.type(1))
+            add_term(slots, noise_block, row, z.dtype.type(1))
 
     for stage in range(stages):
         x, outputs, drive, decay = work.x[stage], work.outputs[stage], work.drive[stage], work.decay[stage]
@@ -106,18 +106,18 @@ def flow_step(
                     store(x, row, j, load(z, row, j))
             for column in range(flow.inputs.shape[1]):
                 x[row, hidden + column] = flow.inputs[steps[row], column]
-        hidden_layer(network, flow.smooth, filing, lanes, x, work.features[stage], work.slopes[stage])
-        output_layer(network, filing, work.features[stage], outputs)
-        add_terms(filing, np.intp(relaxes), flow.channels, outputs, drive)
-        for slot in range(filing.counts[TIME] if relaxes else 0):
+        hidden_layer(network, flow.smooth, slots, lanes, x, work.features[stage], work.slopes[stage])
+        output_layer(network, slots, work.features[stage], outputs)
+        add_terms(slots, np.intp(relaxes), flow.channels, outputs, drive)
+        for slot in range(slots.counts[TIME] if relaxes else 0):
             for j in range(0, hidden, LANES):
-                log_rate = load(flow.log_rate, 0, j) + RATE_RANGE * load(outputs, rate_block * filing.tile + slot, j)
-                pull = filing.amount[slot] * exp(log_rate)
-                store(decay, filing.row[slot], j, pull)
-                add(drive, filing.row[slot], j, pull * load(outputs, slot, j))
+                log_rate = load(flow.log_rate, 0, j) + RATE_RANGE * load(outputs, rate_block * slots.tile + slot, j)
+                pull = slots.amount[slot] * exp(log_rate)
+                store(decay, slots.row[slot], j, pull)
+                add(drive, slots.row[slot], j, pull * load(outputs, slot, j))
         for row in range(rows if diffuses else 0):
             for j in range(0, hidden, LANES):
-                add(drive, row, j, load(outputs, noise_block * filing.tile + row, j) * load(flow.noise, steps[row], j))
+                add(drive, row, j, load(outputs, noise_block * slots.tile + row, j) * load(flow.noise, steps[row], j))
         mixed_drive, mixed_decay, weight = work.drive[stages], work.decay[stages], flow.scheme[1, stage]
         for row in range(rows):
             for j in range(0, hidden, LANES):
@@ -127,7 +127,7 @@ def flow_step(
     _advance(relaxes, rows, z, z.dtype.type(1), work.drive[stages], work.decay[stages], out)
 
 
-class Adjoints(NamedTuple):
+class StageGradients(NamedTuple):
     """Scratch for the backward pass. Drive and decay hold the mix's gradient, then the current stage's."""
 
     x: Float[np.ndarray, "tile hidden"]
@@ -140,12 +140,12 @@ class Adjoints(NamedTuple):
 @kernel
 def flow_step_backward(
     transposed: Transposed,
-    gradient: Network,
+    gradient: WeightArrays,
     d_log_rate: Matrix,
     flow: Flow,
-    filing: Filing,
+    slots: TermSlots,
     work: Stages,
-    d: Adjoints,
+    d: StageGradients,
     lanes: Rows,
     steps: Rows,
     z: Matrix,
@@ -154,7 +154,7 @@ def flow_step_backward(
     """Turn d_z, the gradient at the arrival, into that at z. `flow_step` must just have run."""
     rows, hidden, stages = len(lanes), z.shape[1], flow.scheme.shape[1]
     relaxes, diffuses = len(flow.log_rate) > 0, len(flow.noise) > 0
-    rate_block, noise_block = flow.channels, len(filing.counts) - 1
+    rate_block, noise_block = flow.channels, len(slots.counts) - 1
     d_drive, d_decay = d.drive[1], d.decay[1]
     for row in range(rows):
         for j in range(0, hidden, LANES):
@@ -182,9 +182,9 @@ def flow_step_backward(
                 store(d_drive, row, j, weight * load(d.drive[0], row, j) + node * by_drive)
                 store(d_decay, row, j, weight * load(d.decay[0], row, j) + node * by_decay)
                 store(d.x, row, j, 0.0)
-        add_terms_backward(filing, np.intp(relaxes), flow.channels, outputs, d_drive, d.terms)
-        for slot in range(filing.counts[TIME] if relaxes else 0):
-            row, rate_slot = filing.row[slot], rate_block * filing.tile + slot
+        add_terms_backward(slots, np.intp(relaxes), flow.channels, outputs, d_drive, d.terms)
+        for slot in range(slots.counts[TIME] if relaxes else 0):
+            row, rate_slot = slots.row[slot], rate_block * slots.tile + slot
             for j in range(0, hidden, LANES):
                 target, scaling, pull = load(outputs, slot, j), load(outputs, rate_slot, j), load(decay, row, j)
                 by_log_rate = pull * (load(d_decay, row, j) + target * load(d_drive, row, j))
@@ -192,14 +192,14 @@ def flow_step_backward(
                 store(d.terms, rate_slot, j, RATE_RANGE * by_log_rate * (1.0 - scaling * scaling))
                 add(d_log_rate, np.intp(0), j, by_log_rate)
         for row in range(rows if diffuses else 0):
-            slot = noise_block * filing.tile + row
+            slot = noise_block * slots.tile + row
             for j in range(0, hidden, LANES):
                 output = load(outputs, slot, j)
                 store(
                     d.terms, slot, j, load(d_drive, row, j) * load(flow.noise, steps[row], j) * (1.0 - output * output)
                 )
-        output_layer_backward(transposed, gradient, filing, work.features[stage], d.terms, d.features[:rows])
-        hidden_layer_backward(transposed, gradient, filing, lanes, work.x[stage], work.slopes[stage], d.features, d.x)
+        output_layer_backward(transposed, gradient, slots, work.features[stage], d.terms, d.features[:rows])
+        hidden_layer_backward(transposed, gradient, slots, lanes, work.x[stage], work.slopes[stage], d.features, d.x)
     for row in range(rows):
         for j in range(0, hidden, LANES):
             add(d_z, row, j, load(d.x, row, j))

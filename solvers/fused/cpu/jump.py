@@ -6,17 +6,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from solvers.fields import STATE_LIMIT, SURPRISE_LIMIT
-from solvers.fused.cpu.flow import Adjoints, Stages
+from solvers.fused.cpu.flow import StageGradients, Stages
 from solvers.fused.cpu.layers import (
-    Filing,
     Matrix,
-    Network,
     Rows,
+    TermSlots,
     Transposed,
+    WeightArrays,
     add,
+    add_term,
     add_terms,
     add_terms_backward,
-    file_term,
     hidden_layer,
     hidden_layer_backward,
     output_layer,
@@ -29,7 +29,7 @@ class Readings(NamedTuple):
     offsets: Int[np.ndarray, " steps+1"]
     variable: Int[np.ndarray, " readings"]
     value: Float[np.ndarray, " readings"]
-    source: Int[np.ndarray, " slots"]  # Scratch: the reading that filed each surprise.
+    source: Int[np.ndarray, " slots"]  # Scratch: the reading that each innovation came from.
     simulate: bool
     smooth: bool
 
@@ -49,10 +49,10 @@ def _reads(readings: Readings, step: int) -> bool:
 
 @kernel
 def jump_step(
-    network: Network,
+    network: WeightArrays,
     readout: Matrix,
     readings: Readings,
-    filing: Filing,
+    slots: TermSlots,
     work: Stages,
     lanes: Rows,
     steps: Rows,
@@ -64,9 +64,9 @@ def jump_step(
     for row in range(len(lanes)):
         for j in range(0, hidden, LANES):
             store(x, row, j, load(z, row, j))
-    hidden_layer(network, readings.smooth, filing, lanes, x, features, work.slopes[0])
-    for block in range(len(filing.counts)):
-        filing.counts[block] = 0
+    hidden_layer(network, readings.smooth, slots, lanes, x, features, work.slopes[0])
+    for block in range(len(slots.counts)):
+        slots.counts[block] = 0
     for row in range(len(lanes)):
         for reading in range(readings.offsets[steps[row]], readings.offsets[steps[row] + 1]):
             block, value = 2 * readings.variable[reading], readings.value[reading]
@@ -74,13 +74,13 @@ def jump_step(
                 direct = _dot(x, row, readout, block + part, np.intp(0))
                 learned = _dot(features, row, readout, block + part, hidden)
                 expected[reading, part] = readout[block + part, -1] + direct + learned
-            surprise = value * np.exp(expected[reading, 1]) if readings.simulate else value - expected[reading, 0]
-            if abs(surprise) > SURPRISE_LIMIT:
-                surprise = z.dtype.type(SURPRISE_LIMIT if surprise > 0 else -SURPRISE_LIMIT)
-            readings.source[file_term(filing, block, row, surprise)] = reading
-            file_term(filing, block + 1, row, z.dtype.type(1))
-    output_layer(network, filing, features, work.outputs[0])
-    add_terms(filing, np.intp(0), len(filing.counts), work.outputs[0], z)
+            innovation = value * np.exp(expected[reading, 1]) if readings.simulate else value - expected[reading, 0]
+            if abs(innovation) > SURPRISE_LIMIT:
+                innovation = z.dtype.type(SURPRISE_LIMIT if innovation > 0 else -SURPRISE_LIMIT)
+            readings.source[add_term(slots, block, row, innovation)] = reading
+            add_term(slots, block + 1, row, z.dtype.type(1))
+    output_layer(network, slots, features, work.outputs[0])
+    add_terms(slots, np.intp(0), len(slots.counts), work.outputs[0], z)
     for row in range(len(lanes)):
         for j in range(0, hidden if _reads(readings, steps[row]) else 0, LANES):
             store(z, row, j, clamp(load(z, row, j), STATE_LIMIT))
@@ -89,13 +89,13 @@ def jump_step(
 @kernel
 def jump_step_backward(
     transposed: Transposed,
-    gradient: Network,
+    gradient: WeightArrays,
     readout: Matrix,
     d_readout: Matrix,
     readings: Readings,
-    filing: Filing,
+    slots: TermSlots,
     work: Stages,
-    d: Adjoints,
+    d: StageGradients,
     lanes: Rows,
     steps: Rows,
     d_expected: Matrix,
@@ -108,17 +108,17 @@ def jump_step_backward(
         for j in range(0, hidden if _reads(readings, steps[row]) else 0, LANES):
             state = load(after, row, j)
             store(d_z, row, j, if_less(state * state, STATE_LIMIT**2, load(d_z, row, j), 0.0))
-    add_terms_backward(filing, np.intp(0), len(filing.counts), outputs, d_z, d.terms)
-    output_layer_backward(transposed, gradient, filing, features, d.terms, d.features[: len(lanes)])
+    add_terms_backward(slots, np.intp(0), len(slots.counts), outputs, d_z, d.terms)
+    output_layer_backward(transposed, gradient, slots, features, d.terms, d.features[: len(lanes)])
     for row in range(len(lanes)):
         for j in range(0, hidden, LANES):
             store(d.x, row, j, load(d_z, row, j))
-    for block in range(0, len(filing.counts), 2):
-        for slot in range(block * filing.tile, block * filing.tile + filing.counts[block]):
-            row = filing.row[slot]
+    for block in range(0, len(slots.counts), 2):
+        for slot in range(block * slots.tile, block * slots.tile + slots.counts[block]):
+            row = slots.row[slot]
             for part in range(2):
                 index, change = block + part, d_expected[readings.source[slot], part]
-                if part == 0 and abs(filing.amount[slot]) < SURPRISE_LIMIT:
+                if part == 0 and abs(slots.amount[slot]) < SURPRISE_LIMIT:
                     change -= _dot(d.x, row, outputs, slot, np.intp(0))
                 d_readout[index, -1] += change
                 for j in range(0, hidden, LANES):
@@ -127,4 +127,4 @@ def jump_step_backward(
                 for j in range(0, features.shape[1], LANES):
                     add(d.features, row, j, change * load(readout, index, hidden + j))
                     add(d_readout, index, hidden + j, change * load(features, row, j))
-    hidden_layer_backward(transposed, gradient, filing, lanes, x, work.slopes[0], d.features, d_z)
+    hidden_layer_backward(transposed, gradient, slots, lanes, x, work.slopes[0], d.features, d_z)

@@ -1,6 +1,6 @@
 """A block network on a tile of subjects, forwards and backwards.
 
-A term is one block's output for one subject. Terms are filed by block, so that each block's
+A term is one block's output for one subject. Terms are grouped by block, so that each block's
 weights are read once per tile, and not at all if no subject needs them.
 """
 
@@ -15,7 +15,7 @@ Matrix = Float[np.ndarray, "rows columns"]
 Rows = Int[np.ndarray, " rows"]
 
 
-class Network(NamedTuple):
+class WeightArrays(NamedTuple):
     """A block network's weights, or their gradients. Widths are padded to whole vectors."""
 
     first: Float[np.ndarray, "hidden+inputs width"]
@@ -29,7 +29,7 @@ class Transposed(NamedTuple):
     blocks: Float[np.ndarray, "blocks hidden width"]
 
 
-class Filing(NamedTuple):
+class TermSlots(NamedTuple):
     """The terms of one step. Block b fills the slots from b * tile."""
 
     counts: Int[np.ndarray, " blocks"]
@@ -40,10 +40,10 @@ class Filing(NamedTuple):
 
 
 @inline
-def file_term(filing: Filing, block: int, row: int, amount: float) -> int:
-    slot = block * filing.tile + filing.counts[block]
-    filing.counts[block] += 1
-    filing.row[slot], filing.amount[slot] = row, amount
+def add_term(slots: TermSlots, block: int, row: int, amount: float) -> int:
+    slot = block * slots.tile + slots.counts[block]
+    slots.counts[block] += 1
+    slots.row[slot], slots.amount[slot] = row, amount
     return int(slot)
 
 
@@ -94,13 +94,13 @@ def add_outer(out: Matrix, left: Matrix, left_rows: Rows, right: Matrix, begin: 
 
 @kernel
 def hidden_layer(
-    network: Network, smooth: bool, filing: Filing, lanes: Rows, x: Matrix, features: Matrix, slopes: Matrix
+    network: WeightArrays, smooth: bool, slots: TermSlots, lanes: Rows, x: Matrix, features: Matrix, slopes: Matrix
 ) -> None:
     """Write the features of x, and the activation's slope at each: SiLU if smooth, else ReLU."""
     for row in range(len(lanes)):
         for j in range(0, features.shape[1], LANES):
             store(features, row, j, load(network.context, lanes[row], j))
-    multiply(features, filing.identity, x, filing.identity, network.first, np.intp(0), len(lanes))
+    multiply(features, slots.identity, x, slots.identity, network.first, np.intp(0), len(lanes))
     for row in range(len(lanes)):
         for j in range(0, features.shape[1], LANES):
             value = load(features, row, j)
@@ -112,8 +112,8 @@ def hidden_layer(
 @kernel
 def hidden_layer_backward(
     transposed: Transposed,
-    gradient: Network,
-    filing: Filing,
+    gradient: WeightArrays,
+    slots: TermSlots,
     lanes: Rows,
     x: Matrix,
     slopes: Matrix,
@@ -126,22 +126,22 @@ def hidden_layer_backward(
             value = load(d_features, row, j) * load(slopes, row, j)
             store(d_features, row, j, value)
             add(gradient.context, lanes[row], j, value)
-    multiply(d_x, filing.identity, d_features, filing.identity, transposed.first, np.intp(0), len(lanes))
-    add_outer(gradient.first, x, filing.identity, d_features, np.intp(0), len(lanes))
+    multiply(d_x, slots.identity, d_features, slots.identity, transposed.first, np.intp(0), len(lanes))
+    add_outer(gradient.first, x, slots.identity, d_features, np.intp(0), len(lanes))
 
 
 @kernel
-def output_layer(network: Network, filing: Filing, features: Matrix, outputs: Matrix) -> None:
-    """Write each filed term's output to its slot."""
-    for block in range(len(filing.counts)):
-        begin = block * filing.tile
-        end = begin + filing.counts[block]
+def output_layer(network: WeightArrays, slots: TermSlots, features: Matrix, outputs: Matrix) -> None:
+    """Write each term's output to its slot."""
+    for block in range(len(slots.counts)):
+        begin = block * slots.tile
+        end = begin + slots.counts[block]
         if end == begin:
             continue
         for slot in range(begin, end):
             for j in range(0, outputs.shape[1], LANES):
                 store(outputs, slot, j, load(network.bias, block, j))
-        multiply(outputs, filing.identity, features, filing.row, network.blocks[block], begin, end)
+        multiply(outputs, slots.identity, features, slots.row, network.blocks[block], begin, end)
         for slot in range(begin, end):
             for j in range(0, outputs.shape[1], LANES):
                 store(outputs, slot, j, tanh(load(outputs, slot, j)))
@@ -149,40 +149,45 @@ def output_layer(network: Network, filing: Filing, features: Matrix, outputs: Ma
 
 @kernel
 def output_layer_backward(
-    transposed: Transposed, gradient: Network, filing: Filing, features: Matrix, d_terms: Matrix, d_features: Matrix
+    transposed: Transposed,
+    gradient: WeightArrays,
+    slots: TermSlots,
+    features: Matrix,
+    d_terms: Matrix,
+    d_features: Matrix,
 ) -> None:
     """Write d_features and add to the blocks' gradient, given the gradient of each term before its tanh."""
     for row in range(len(d_features)):
         for j in range(0, d_features.shape[1], LANES):
             store(d_features, row, j, 0.0)
-    for block in range(len(filing.counts)):
-        begin = block * filing.tile
-        end = begin + filing.counts[block]
+    for block in range(len(slots.counts)):
+        begin = block * slots.tile
+        end = begin + slots.counts[block]
         if end == begin:
             continue
         for slot in range(begin, end):
             for j in range(0, d_terms.shape[1], LANES):
                 add(gradient.bias, block, j, load(d_terms, slot, j))
-        multiply(d_features, filing.row, d_terms, filing.identity, transposed.blocks[block], begin, end)
-        add_outer(gradient.blocks[block], features, filing.row, d_terms, begin, end)
+        multiply(d_features, slots.row, d_terms, slots.identity, transposed.blocks[block], begin, end)
+        add_outer(gradient.blocks[block], features, slots.row, d_terms, begin, end)
 
 
 @kernel
-def add_terms(filing: Filing, first: int, last: int, outputs: Matrix, target: Matrix) -> None:
+def add_terms(slots: TermSlots, first: int, last: int, outputs: Matrix, target: Matrix) -> None:
     """Add amount * output to the subject's row of target, for each term of the blocks [first, last)."""
     for block in range(first, last):
-        for slot in range(block * filing.tile, block * filing.tile + filing.counts[block]):
+        for slot in range(block * slots.tile, block * slots.tile + slots.counts[block]):
             for j in range(0, outputs.shape[1], LANES):
-                add(target, filing.row[slot], j, filing.amount[slot] * load(outputs, slot, j))
+                add(target, slots.row[slot], j, slots.amount[slot] * load(outputs, slot, j))
 
 
 @kernel
 def add_terms_backward(
-    filing: Filing, first: int, last: int, outputs: Matrix, d_target: Matrix, d_terms: Matrix
+    slots: TermSlots, first: int, last: int, outputs: Matrix, d_target: Matrix, d_terms: Matrix
 ) -> None:
     for block in range(first, last):
-        for slot in range(block * filing.tile, block * filing.tile + filing.counts[block]):
+        for slot in range(block * slots.tile, block * slots.tile + slots.counts[block]):
             for j in range(0, outputs.shape[1], LANES):
                 output = load(outputs, slot, j)
-                d_output = filing.amount[slot] * load(d_target, filing.row[slot], j)
+                d_output = slots.amount[slot] * load(d_target, slots.row[slot], j)
                 store(d_terms, slot, j, d_output * (1.0 - output * output))

@@ -9,40 +9,40 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from solvers.fused.cpu.flow import Adjoints, Flow, Stages, flow_step, flow_step_backward
+from solvers.fused.cpu.flow import Flow, StageGradients, Stages, flow_step, flow_step_backward
 from solvers.fused.cpu.jump import Readings, jump_step, jump_step_backward
-from solvers.fused.cpu.layers import Filing, Matrix, Network, Rows, Transposed
+from solvers.fused.cpu.layers import Matrix, Rows, TermSlots, Transposed, WeightArrays
 from solvers.vectors import LANES, entry, kernel, load, store
 
 
 class FlowPart(NamedTuple):
-    network: Network
+    network: WeightArrays
     flow: Flow
-    filing: Filing
+    slots: TermSlots
     work: Stages
 
 
 class JumpPart(NamedTuple):
-    network: Network
+    network: WeightArrays
     readout: Float[np.ndarray, "2*variables hidden+width+1"]
     readings: Readings
-    filing: Filing
+    slots: TermSlots
     work: Stages
     expected: Float[np.ndarray, "readings 2"]
 
 
 class FlowGradient(NamedTuple):
     transposed: Transposed
-    network: Network
+    network: WeightArrays
     log_rate: Float[np.ndarray, "1 hidden"]
-    scratch: Adjoints
+    scratch: StageGradients
 
 
 class JumpGradient(NamedTuple):
     transposed: Transposed
-    network: Network
+    network: WeightArrays
     readout: Float[np.ndarray, "2*variables hidden+width+1"]
-    scratch: Adjoints
+    scratch: StageGradients
     expected: Float[np.ndarray, "readings 2"]
 
 
@@ -80,13 +80,13 @@ def forward(share: Share, flow: FlowPart, jump: JumpPart | None, z0: Matrix, sta
             _copy(z, row, z0, lanes[row])
         for position in range(share.offsets[lanes[0] + 1] - share.offsets[lanes[0]]):
             live = lanes[: _running(share, lanes, position)]
-            flow_step(flow.network, flow.flow, flow.filing, flow.work, live, share.steps, z, z)
+            flow_step(flow.network, flow.flow, flow.slots, flow.work, live, share.steps, z, z)
             if jump is not None:
                 jump_step(
                     jump.network,
                     jump.readout,
                     jump.readings,
-                    jump.filing,
+                    jump.slots,
                     jump.work,
                     live,
                     share.steps,
@@ -123,13 +123,13 @@ def backward(
                 _copy(z, row, states if position else z0, steps[row] - 1 if position else lanes[row])
                 for j in range(0, z.shape[1] if len(d_states) else 0, LANES):
                     store(d_z, row, j, load(d_z, row, j) + load(d_states, steps[row], j))
-            flow_step(flow.network, flow.flow, flow.filing, flow.work, live, steps, z, arrival)
+            flow_step(flow.network, flow.flow, flow.slots, flow.work, live, steps, z, arrival)
             if jump is not None and d_jump is not None:
                 jump_step(
                     jump.network,
                     jump.readout,
                     jump.readings,
-                    jump.filing,
+                    jump.slots,
                     jump.work,
                     live,
                     steps,
@@ -142,7 +142,7 @@ def backward(
                     jump.readout,
                     d_jump.readout,
                     jump.readings,
-                    jump.filing,
+                    jump.slots,
                     jump.work,
                     d_jump.scratch,
                     live,
@@ -156,7 +156,7 @@ def backward(
                 d_flow.network,
                 d_flow.log_rate,
                 flow.flow,
-                flow.filing,
+                flow.slots,
                 flow.work,
                 d_flow.scratch,
                 live,

@@ -14,7 +14,7 @@ from solvers.control import Control, Sparse
 from solvers.fused.gpu import backward_kernel, forward_kernel
 from solvers.fused.gpu.layers import outer_sums
 from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
-from solvers.fused.weights import Call, Weights
+from solvers.fused.weights import Call, PaddedWeights
 from solvers.problem import Trajectory
 from solvers.schemes import Scheme
 
@@ -102,7 +102,7 @@ def on_device(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
-def _flow_gradients(call: Call, tape: Tape, d: Adjoints) -> Weights:
+def _flow_gradients(call: Call, tape: Tape, d: Adjoints) -> PaddedWeights:
     control, stages = call.control, len(call.scheme.nodes)
     first = tape.x.T @ d.hidden
     if inputs := control.inputs.shape[1]:
@@ -114,15 +114,15 @@ def _flow_gradients(call: Call, tape: Tape, d: Adjoints) -> Weights:
     ]
     blocks = torch.cat([blocks, *dense]) if dense else blocks
     log_rate = d.extra.sum(0)[None] if len(call.flow.extra) else call.flow.extra
-    return Weights(first, d.context, blocks[:, :-1], blocks[:, -1], log_rate)
+    return PaddedWeights(first, d.context, blocks[:, :-1], blocks[:, -1], log_rate)
 
 
-def _jump_gradients(call: Call, tape: Tape, d: Adjoints) -> Weights:
+def _jump_gradients(call: Call, tape: Tape, d: Adjoints) -> PaddedWeights:
     readings = call.control.readings
     pairs = _by_channel(readings, call.control.variables, tape.features, d.terms.view(len(readings), -1), 1)
     blocks = pairs.unflatten(2, (2, -1)).transpose(1, 2).flatten(0, 1)
     readout = torch.cat([d.extra.T @ tape.x, d.extra.T @ tape.features, d.extra.sum(0)[:, None]], 1)
-    return Weights(tape.x.T @ d.hidden, d.context, blocks[:, :-1], blocks[:, -1], readout)
+    return PaddedWeights(tape.x.T @ d.hidden, d.context, blocks[:, :-1], blocks[:, -1], readout)
 
 
 def _by_channel(
@@ -175,7 +175,7 @@ def _grid(sizes: dict[str, Any]) -> tuple[int]:
 
 
 def _parts(call: Call, firsts: tuple[Tensor, Tensor] | None = None) -> tuple[Part, Part]:
-    def part(index: int, weights: Weights, rows: Sparse) -> Part:
+    def part(index: int, weights: PaddedWeights, rows: Sparse) -> Part:
         first = firsts[index] if firsts else weights.first[: weights.bias.shape[1]].T.contiguous()
         return Part(first, *weights, rows.offsets, rows.channel, rows.value)
 
@@ -194,14 +194,14 @@ def _table(scheme: Scheme, device: torch.device) -> Float[Tensor, "2 stages"]:
     return torch.tensor(scheme, dtype=torch.float32, device=device)
 
 
-def _tape(weights: Weights, smooth: bool, rows: int, *others: int) -> Tape:
+def _tape(weights: PaddedWeights, smooth: bool, rows: int, *others: int) -> Tape:
     _, width, hidden = weights.blocks.shape
     shapes = [(rows, hidden), (rows, width), (rows * smooth, width), *((count, hidden) for count in others)]
     nothing = weights.bias.new_empty(0, hidden)
     return Tape(*(nothing.new_empty(shape) if shape[0] else nothing for shape in shapes))
 
 
-def _adjoints(weights: Weights, tape: Tape, extra: Tensor) -> Adjoints:
+def _adjoints(weights: PaddedWeights, tape: Tape, extra: Tensor) -> Adjoints:
     # A step of no duration has no rate term, and leaves its rows of the rate's gradient at zero.
     context, hidden, terms, diffusion = map(
         torch.empty_like, (weights.context, tape.features, tape.terms, tape.diffusion)

@@ -13,11 +13,11 @@ from solvers.fused.gpu.layers import (
     narrow,
     output_backward,
     put,
-    settle,
     subjects,
+    sum_products,
     total,
-    unsettled,
     upcoming,
+    zero_products,
     zeros,
 )
 from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
@@ -62,16 +62,16 @@ def _jump_backward(
     hidden: tl.constexpr = d_after.shape[len(d_after.shape) - 1]
     reading, last = entries(jump.offsets, step, live)
     d_after = tl.where(tl.abs(get(states, step, last > reading, hidden)) >= BOUND, 0.0, d_after)
-    products, d_features, d_z = unsettled(step, width, hidden), zeros(step, width), d_after
+    products, d_features, d_z = zero_products(step, width, hidden), zeros(step, width), d_after
     variable, hit = upcoming(jump.channel, reading, last)
     while variable < DONE:
-        surprise = tl.load(jump.value + reading, hit, 0.0) - tl.load(drive.expected + 2 * reading, hit, 0.0)
+        innovation = tl.load(jump.value + reading, hit, 0.0) - tl.load(drive.expected + 2 * reading, hit, 0.0)
         for part in tl.static_range(2):
             block, term = 2 * variable + part, 2 * reading + part
             value, change, d_value = get(tape.terms, term, hit, hidden), tl.load(d_expected + term, hit, 0.0), d_after
             if part == 0:
-                change -= tl.where(tl.abs(surprise) < LIMIT, total(value * d_after), 0.0)
-                d_value = clip(surprise, LIMIT) * d_after
+                change -= tl.where(tl.abs(innovation) < LIMIT, total(value * d_after), 0.0)
+                d_value = clip(innovation, LIMIT) * d_after
             products += output_backward(matrix(jump.blocks, block, width, hidden), value, d_value, d.terms, term, hit)
             tl.store(d.extra + 2 * variables * step + block, change, hit)
             direct, learned, _ = read(jump, block, hidden, width)
@@ -79,7 +79,9 @@ def _jump_backward(
             d_features += change * learned
         reading += hit.to(tl.int64)
         variable, hit = upcoming(jump.channel, reading, last)
-    d_x, d_context = _features_backward(jump, tape, d, step, live, d_features + settle(products, step), hidden, smooth)
+    d_x, d_context = _features_backward(
+        jump, tape, d, step, live, d_features + sum_products(products, step), hidden, smooth
+    )
     return d_z + d_x, d_context
 
 
@@ -141,7 +143,7 @@ def sweep(
                 d_x, by_push, by_decay = advance_backward(z, node * push, node * decay, d_x)
                 d_decay = weight * d_mixed_decay + node * by_decay
             d_z += d_x
-            d_push, products, move = weight * d_mixed_push + node * by_push, unsettled(lane, width, hidden), first
+            d_push, products, move = weight * d_mixed_push + node * by_push, zero_products(lane, width, hidden), first
             channel, hit = upcoming(flow.channel, move, last)
             while channel < DONE:
                 term, scale = move * stages + stage, zero + tl.load(flow.value + move, hit, 0.0)
@@ -163,7 +165,7 @@ def sweep(
                 diffusion, noise = get(tape.diffusion, row, live, hidden), get(drive.noise, step, live, hidden)
                 noisy = matrix(flow.blocks, channels + relaxes, width, hidden)
                 products += output_backward(noisy, diffusion, d_push * noise, d.diffusion, row, live)
-            d_x, d_hidden = _features_backward(flow, tape, d, row, live, settle(products, lane), hidden, smooth)
+            d_x, d_hidden = _features_backward(flow, tape, d, row, live, sum_products(products, lane), hidden, smooth)
             d_context += d_hidden
         d_z += d_x
     put(d_z0, lane, real, d_z)

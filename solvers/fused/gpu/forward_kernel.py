@@ -14,9 +14,9 @@ from solvers.fused.gpu.layers import (
     matrix,
     output,
     put,
-    settle,
     shared,
     subjects,
+    sum_products,
     total,
     upcoming,
     widen,
@@ -40,7 +40,7 @@ def _features(
     taped: tl.constexpr,
 ) -> tl.tensor:
     weights = matrix(part.first, 0, bias.shape[len(x.shape) - 1], x.shape[len(x.shape) - 1])
-    features, slopes = activate(settle(widen(x, weights), row) + bias, smooth)
+    features, slopes = activate(sum_products(widen(x, weights), row) + bias, smooth)
     if taped:
         put(tape.x, row, live, x)
         put(tape.features, row, live, features)

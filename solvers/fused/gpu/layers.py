@@ -95,7 +95,7 @@ def narrow(vectors: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def widen(vectors: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """From hidden to width, once `settle` has been applied to this or to a sum of these."""
+    """From hidden to width, once `sum_products` has been applied to this or to a sum of these."""
     if len(vectors.shape) > 1:
         product = tl.dot(vectors, tl.trans(weights), input_precision="tf32x3")
     else:
@@ -104,12 +104,12 @@ def widen(vectors: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def unsettled(lane: tl.tensor, width: tl.constexpr, hidden: tl.constexpr) -> tl.tensor:
+def zero_products(lane: tl.tensor, width: tl.constexpr, hidden: tl.constexpr) -> tl.tensor:
     return zeros(lane, width) if len(lane.shape) > 0 else tl.zeros((width, hidden), tl.float32)
 
 
 @triton.jit
-def settle(products: tl.tensor, lane: tl.tensor) -> tl.tensor:
+def sum_products(products: tl.tensor, lane: tl.tensor) -> tl.tensor:
     """A flat vector's sums cross threads, so they are put off until the end."""
     if len(lane.shape) == 0:
         products = tl.sum(products, 1)
@@ -140,7 +140,7 @@ def output(
 def output_backward(
     weights: tl.tensor, value: tl.tensor, d_value: tl.tensor, d_terms: tl.tensor, row: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """Tape the term's gradient before its tanh, and return its unsettled part of the features' gradient."""
+    """Tape the term's gradient before its tanh, and return its unsummed part of the features' gradient."""
     d_term = tl.where(mask, d_value * (1 - value * value), 0.0)
     put(d_terms, row, mask, d_term)
     return widen(d_term, weights)

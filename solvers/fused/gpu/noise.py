@@ -5,17 +5,17 @@ import triton.language as tl
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from solvers import brownian
+from solvers import normals
 from solvers.control import Control
 from solvers.fused.gpu import on_device, rounding
 
-NODES = tl.constexpr(brownian.NODES)
-GOLDEN, FIRST, SECOND = map(tl.constexpr, (brownian.GOLDEN, brownian.FIRST, brownian.SECOND))
+NODES = tl.constexpr(normals.NODES)
+GOLDEN, FIRST, SECOND = map(tl.constexpr, (normals.GOLDEN, normals.FIRST, normals.SECOND))
 
 
 def increments(keys: Int[Tensor, " batch"], control: Control, hidden: int) -> Float[Tensor, "steps hidden"]:
     out = control.inputs.new_empty(control.steps, rounding(hidden))
-    positions, table = control.knots / control.step, brownian.pool(out.device)
+    positions, table = control.knots / control.step, normals.pool(out.device)
     with on_device(out):
         fill[(len(control),)](
             keys, control.offsets, positions, table, out, control.step**0.5, out.shape[1], num_warps=1
