@@ -8,7 +8,7 @@ import pandas as pd
 
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, require_known
-from irregular_data.readers.names import label_key, lookalike, respelt, unit_key
+from irregular_data.names import label_key, lookalike, respelt, unit_key
 from irregular_data.variables import RARE, Variable
 
 

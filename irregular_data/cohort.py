@@ -1,220 +1,196 @@
-"""A cohort: every subject's events, laid end to end with no bins and no padding."""
+"""The cohort that users hold: its data, and everything that they can do with it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
-from numpy.typing import NDArray
+from jaxtyping import Int
 
-from irregular_data import splitting
-from irregular_data.clock import Clock
-from irregular_data.errors import DataError
-from irregular_data.variables import Role, Variable
+from irregular_data import export, splitting
+from irregular_data.cohort_data import CohortData, chosen
+from irregular_data.errors import lists_options
+from irregular_data.parsing.edges import read_edges
+from irregular_data.parsing.options import Decimal, Missing, Names, Options, Sheet
+from irregular_data.ragged import offsets_of, spans
+from irregular_data.storage import save_cohort
+from irregular_data.summary import summary
 
 if TYPE_CHECKING:
     import xarray as xr
 
-    from irregular_data.graph import Graph
+    from solvers.control import Control
 
-
-def offsets_of(counts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows+1"]:
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
-
-
-def spans(first: Int[np.ndarray, " rows"], counts: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " total"]:
-    """Concatenate the ranges that begin at `first` and have these lengths."""
-    offsets = offsets_of(counts)
-    return np.repeat(first - offsets[:-1], counts) + np.arange(offsets[-1])
+__all__ = ["Cohort", "offsets_of", "spans"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cohort:
-    """Validated records. Build one with a reader such as `read_events`, and never change its arrays.
+class Cohort(CohortData):
+    """Validated records: every subject's events at their own times.
 
-    A subject's events are in time order. Those that share a time are in the order they act: by
-    default measurements, then treatments, each in the order of `variables`. A rate's event is the
-    total level from then on, with ends and overlaps already worked in.
+    Build one with a reader such as `read_events`, and never change its arrays. Print it to see what was read.
+
+    Attributes:
+        subjects: The ids, sorted.
+        variables: The name, role, kind and unit of each outcome, covariate and treatment.
+        clock: The unit of time, and whether the table held timestamps.
+        offsets: Subject i owns the events from `offsets[i]` up to `offsets[i + 1]`.
+        time, variable, value: Each event's time, position in `variables` and value.
+        reported: When each event became known, if the table said.
+        static: A frame of static features, with a row per subject.
+        last: The time of each subject's last row.
+        followed: Each subject's start, stop and reason, if stated. `follow_up` shows them on the table's clock.
+        person: Who each subject is an episode of, if stated.
+        audit: How many rows were merged or left out on reading, by cause.
+        rules: The options that a stream needs to read further rows alike.
+        graph: Who affects whom, from `with_graph`.
+
+    Example:
+        >>> len(cohort), cohort.time_unit, cohort.names("outcome")
+        (16, 'hour', ['map'])
     """
 
-    subjects: NDArray[Any]  # Sorted and distinct: int64, or str objects.
-    variables: tuple[Variable, ...]  # Outcomes, covariates, then treatments.
-    clock: Clock
-    offsets: Int[np.ndarray, " subjects+1"]
-    time: Float[np.ndarray, " events"]  # float64, on the table's clock.
-    variable: Int[np.ndarray, " events"]  # int16, indexing `variables`.
-    value: Float[np.ndarray, " events"]  # float64.
-    static: pd.DataFrame  # A row per subject. Columns are float64 or categorical, and may have gaps.
-    last: Float[np.ndarray, " subjects"]  # The last time that a row names, NaN if none. A lapsed hold is no row.
-    reported: Float[np.ndarray, " events"] | None = None  # When each became known; never before its time.
-    followed: pd.DataFrame | None = None  # A row per subject: start, stop and reason. None is first row to last.
-    person: NDArray[Any] | None = None  # Who each subject is an episode of.
-    audit: dict[str, int] = field(default_factory=dict)  # Rows merged or left out on reading, counted by cause.
-    # What a stream needs to merge further rows alike: `ties`, `max_hold`, and the rates whose rows had `ends`.
-    rules: dict[str, Any] = field(default_factory=dict)
-    graph: Graph | None = None  # Who affects whom.
+    def subset(self, ids: Iterable[Any]) -> Cohort:
+        """Keep some of the subjects.
 
-    def __len__(self) -> int:
-        return len(self.subjects)
+        Args:
+            ids: Their ids, or a mask of booleans that is in the order of `subjects` or labelled with them.
 
-    @property
-    def time_unit(self) -> str:
-        return self.clock.unit
+        Returns:
+            A cohort of those subjects, in their usual order.
 
-    def names(self, role: Role) -> list[str]:
-        return [variable.name for variable in self.variables if variable.role == role]
+        Example:
+            >>> len(cohort.subset(cohort.subjects[:3]))
+            3
+        """
+        return self.take(np.unique(chosen(self, ids)))
 
-    @cached_property
-    def counts(self) -> Int[np.ndarray, " subjects"]:
-        return np.diff(self.offsets)
+    def split(self, fraction: float, seed: int = 0) -> tuple[Cohort, Cohort]:
+        """Split the persons at random, keeping each one's episodes together.
 
-    @property
-    def follow_up(self) -> pd.DataFrame | None:
-        """Each subject's start, stop and reason, with times as the table showed them."""
-        if self.followed is None:
-            return None
-        return self.followed.assign(
-            **{end: self.clock.shown(self.followed[end].to_numpy()) for end in ("start", "stop")}
-        )
+        Args:
+            fraction: The share of the persons in the first part. Each part gets at least one.
+            seed: With the ids, all that the split depends on.
 
-    @property
-    def starts(self) -> Float[np.ndarray, " subjects"]:
-        """When each record begins: at its first event, or at the start of its follow-up if that is earlier."""
-        first = np.full(len(self), np.nan)
-        first[self.counts > 0] = self.time[self.offsets[:-1][self.counts > 0]]
-        return first if self.followed is None else np.fmin(first, self.followed["start"].to_numpy())
+        Returns:
+            The first part, and the rest.
 
-    @property
-    def ends(self) -> Float[np.ndarray, " subjects"]:
-        """When each subject's follow-up stops. 0 for one with no time at all."""
-        return np.nan_to_num(self.last if self.followed is None else self.followed["stop"].to_numpy())
+        Example:
+            >>> train, test = cohort.split(0.75)
+            >>> len(train), len(test)
+            (12, 4)
+        """
+        first = splitting.choose(self.persons, fraction, seed)
+        return self.take(np.flatnonzero(first)), self.take(np.flatnonzero(~first))
 
-    @property
-    def reasons(self) -> NDArray[Any]:
-        """Why each subject's follow-up stopped, or None."""
-        return np.full(len(self), None) if self.followed is None else self.followed["reason"].to_numpy(object)
+    def folds(self, count: int, seed: int = 0) -> Int[np.ndarray, " subjects"]:
+        """Assign the persons to folds at random, keeping each one's episodes together.
 
-    @cached_property
-    def cache(self) -> dict[Any, Any]:
-        """Results derived from this cohort alone, such as its control paths."""
-        return {}
+        Args:
+            count: How many folds, at least 2.
+            seed: With the ids, all that the folds depend on.
 
-    @property
-    def owner(self) -> Int[np.ndarray, " events"]:
-        """The position in `subjects` of each event's subject."""
-        return np.repeat(np.arange(len(self)), self.counts)
+        Returns:
+            A fold from 0 to `count` - 1 for each of `subjects`.
 
-    @cached_property
-    def persons(self) -> Int[np.ndarray, " subjects"]:
-        """A number for each subject's person."""
-        return np.arange(len(self)) if self.person is None else np.unique(self.person, return_inverse=True)[1]
+        Example:
+            >>> len(cohort.subset(cohort.folds(4) == 0))
+            4
+        """
+        return splitting.folds(self.persons, count, seed)
 
-    @property
-    def is_treatment(self) -> Bool[np.ndarray, " events"]:
-        return np.array([variable.role == "treatment" for variable in self.variables], bool)[self.variable]
+    @lists_options
+    def with_graph(
+        self,
+        edges: Any,
+        *,
+        missing: Missing = None,
+        decimal: Decimal = None,
+        dayfirst: bool | None = None,
+        time_format: str | None = None,
+        encoding: str = Options.encoding,
+        sheet: Sheet = None,
+        ignore_columns: Names = None,
+    ) -> Cohort:
+        """Say which subjects affect which.
 
-    def control(self, interpolation: str = "rectilinear", at: Any = None) -> Any:
-        """The causal control path of every subject, cut at the decision time `at` if one is given."""
+        Args:
+            edges: A path or frame with the columns `source`, `target` and optionally `weight` and `time`. A source
+                affects its target. A weight with a time holds until that pair's next row. None removes the graph.
+            missing, decimal, dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
+
+        Returns:
+            The cohort with this graph.
+
+        Example:
+            >>> import pandas as pd
+            >>> edges = pd.DataFrame({"source": cohort.subjects[:-1], "target": cohort.subjects[1:]})
+            >>> len(cohort.with_graph(edges).graph.source)
+            15
+        """
+        options = Options.of(locals(), outcomes=self.names("outcome"), time_unit=self.time_unit)
+        return replace(self, graph=None if edges is None else read_edges(edges, self, options))
+
+    def control(
+        self, interpolation: Literal["rectilinear", "linear", "hermite"] = "rectilinear", at: Any = None
+    ) -> Control:
+        """Lay out the records as a control path for `solve`, in the table's own units.
+
+        Args:
+            interpolation: The path between measurements. "linear" and "hermite" show each value before it is
+                measured, so they need `at`.
+            at: A decision time, or a mapping from subject to time. The path then holds only what was known by then.
+
+        Returns:
+            A control whose channels are time and then, for each variable: a number's value and its count of
+            measurements, a count per level of a category, a dose's total, or the time on each level of a choice.
+
+        Example:
+            >>> cohort.control("linear", at=12)
+            Control(16 subjects, ... steps, ... channels)
+        """
         from irregular_data.paths import cohort_control  # Imports torch, which reading does not need.
 
         return cohort_control(self, interpolation, at)
 
-    def subset(self, ids: Iterable[Any]) -> Cohort:
-        """The subjects with these ids, or those for whom a mask of booleans is true."""
-        from irregular_data.decision import locate
-
-        asked = [ids] if np.isscalar(ids) else np.asarray(ids).tolist() if hasattr(ids, "dtype") else list(ids)
-        # A 0 or a 1 for every subject is a mask too, since as ids they would repeat.
-        is_mask = pd.api.types.infer_dtype(asked) == "boolean" or (len(asked) == len(self) > 2 and set(asked) <= {0, 1})
-        return self.take(
-            np.unique(
-                self._chosen(ids if hasattr(ids, "dtype") else asked) if is_mask else locate(self, asked, "subset")
-            )
-        )
-
-    def with_graph(self, edges: Any, **options: Any) -> Cohort:
-        """The cohort with a table of `source`, `target` and optionally `weight` and `time`. None removes its graph.
-
-        A source affects its target. A weight with a time holds from then until that pair's next row.
-        """
-        from irregular_data.readers.edges import read_edges
-
-        return replace(self, graph=None if edges is None else read_edges(edges, self, **options))
-
-    def split(self, fraction: float, seed: int = 0) -> tuple[Cohort, Cohort]:
-        """A random `fraction` of the persons, and the rest. Each part has at least one."""
-        chosen = splitting.choose(self.persons, fraction, seed)
-        return self.take(np.flatnonzero(chosen)), self.take(np.flatnonzero(~chosen))
-
-    def folds(self, count: int, seed: int = 0) -> Int[np.ndarray, " subjects"]:
-        """A random fold from 0 to `count` - 1 for each subject. A person's episodes share one."""
-        return splitting.folds(self.persons, count, seed)
-
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one file for `load_cohort`. It holds the patients' rows and ids."""
-        from irregular_data.storage import save_cohort
+        """Write one file for `load_cohort`. It holds the patients' rows and ids, so guard it like the source.
 
+        Args:
+            path: The file. One that is there already is replaced only once the new one is complete.
+
+        Example:
+            >>> cohort.save("icu.cohort")
+        """
         save_cohort(self, path)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per event or static value, as `read_events` takes them."""
-        from irregular_data.export import to_frame
+        """Export the records as `read_events` takes them.
 
-        return to_frame(self)
+        Returns:
+            A row per event or static value. A rate is its total level after each change.
+
+        Example:
+            >>> list(cohort.to_frame())
+            ['subject', 'time', 'variable', 'value']
+        """
+        return export.to_frame(self)
 
     def to_xarray(self) -> xr.Dataset:
-        """A variable per name over (subject, visit), padded to the longest record, as `read_xarray` takes it."""
-        from irregular_data.export import to_xarray
+        """Export the records as `read_xarray` takes them.
 
-        return to_xarray(self)
+        Returns:
+            A variable per name over (subject, visit), padded with NaN to the longest record.
+
+        Example:
+            >>> cohort.to_xarray()["map"].dims
+            ('subject', 'visit')
+        """
+        return export.to_xarray(self)
 
     def __repr__(self) -> str:
-        from irregular_data.summary import summary
-
         return summary(self)
-
-    def _chosen(self, mask: Any) -> Int[np.ndarray, " kept"]:
-        """A mask is in the order of `subjects`, unless it is labelled with them."""
-        from irregular_data.decision import locate
-
-        mask = mask.to_series() if hasattr(mask, "to_series") else pd.Series(mask)
-        if not mask.index.equals(pd.RangeIndex(len(mask))) or set(mask.index) == set(self.subjects.tolist()):
-            return locate(self, mask.index[mask.to_numpy(bool)].tolist(), "the mask")
-        if len(mask) != len(self):
-            raise DataError(f"The mask has {len(mask):,} values, and the cohort {len(self):,} subjects. Give one each.")
-        return np.flatnonzero(mask)
-
-    def take(self, positions: Int[np.ndarray, " kept"]) -> Cohort:
-        """The subjects at these positions, which should rise."""
-        if len(positions) == len(self) and np.array_equal(positions, np.arange(len(self))):
-            return self
-        events = spans(self.offsets[positions], self.counts[positions])
-        return replace(
-            self._with_events(events, self.counts[positions]),
-            subjects=self.subjects[positions],
-            static=self.static.iloc[positions].reset_index(drop=True),
-            last=self.last[positions],
-            followed=None if self.followed is None else self.followed.iloc[positions].reset_index(drop=True),
-            person=None if self.person is None else self.person[positions],
-            graph=self.graph and self.graph.among(positions, len(self)),
-        )
-
-    def where(self, keep: Bool[np.ndarray, " events"]) -> Cohort:
-        """The same subjects with only these events."""
-        return self._with_events(np.flatnonzero(keep), np.diff(offsets_of(keep)[self.offsets]))
-
-    def _with_events(self, events: Int[np.ndarray, " kept"], counts: Int[np.ndarray, " rows"]) -> Cohort:
-        return replace(
-            self,
-            offsets=offsets_of(counts),
-            time=self.time[events],
-            variable=self.variable[events],
-            value=self.value[events],
-            reported=None if self.reported is None else self.reported[events],
-        )

@@ -8,13 +8,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import locate
 from irregular_data.endings import DISCHARGE, endings
 from irregular_data.errors import DataError
+from irregular_data.history import decision_times, known_by
+from irregular_data.last_values import last_values
 from irregular_data.plan import Plan
+from irregular_data.ragged import offsets_of, spans
 
 Plans = Plan | Mapping[Any, Plan]
 
@@ -64,14 +67,7 @@ class Decision:
                 subject = cohort.subjects[empty].tolist()[0]
                 raise DataError(f"Subject {subject!r} has no timed row to decide at. Give `at`, or leave it out.")
             return cls(cohort, cohort.last, whole=True)
-        if not isinstance(at, Mapping | pd.Series):
-            return cls(cohort, cohort.clock.decision(at, cohort.starts))
-        at = dict(at.items())
-        positions = locate(cohort, list(at), "at")
-        asked = zip(at.items(), cohort.starts[positions, None], strict=True)
-        times = np.ravel([cohort.clock.decision(time, start, f"at[{subject!r}]") for (subject, time), start in asked])
-        order = positions.argsort()
-        return cls(cohort.take(positions[order]), times[order], everyone=cohort)
+        return cls(*decision_times(cohort, at), everyone=cohort)
 
     def __len__(self) -> int:
         return len(self.at)
@@ -82,13 +78,7 @@ class Decision:
     @cached_property
     def is_past(self) -> Bool[np.ndarray, " events"]:
         """What was known by the decision time. A treatment at that time is the plan's, and ends the history."""
-        cohort, owner = self.cohort, self.cohort.owner
-        at = self.at[owner]
-        known = (cohort.time if cohort.reported is None else cohort.reported) <= at
-        planned = np.flatnonzero(cohort.is_treatment & (cohort.time == at) & (not self.whole))
-        end = cohort.offsets[1:].copy()
-        np.minimum.at(end, owner[planned], planned)
-        return known & (np.arange(len(at)) < end[owner])
+        return known_by(self.cohort, self.at, self.whole)
 
     def ended_in(self, events: Sequence[str]) -> Bool[np.ndarray, "subjects events"]:
         """Whose follow-up had stopped in each of these events by the decision.
@@ -106,10 +96,7 @@ class Decision:
     @cached_property
     def latest(self) -> Float[np.ndarray, "subjects variables"]:
         """Each variable's last value in the history, NaN if it has none."""
-        history = self.history
-        last = np.full((len(self), len(history.variables)), -1)
-        np.maximum.at(last, (history.owner, history.variable), np.arange(len(history.time)))
-        return np.append(history.value, np.nan)[last]
+        return last_values(self.history, np.arange(len(self)), np.full(len(self), np.inf)).value
 
     @property
     def running(self) -> Float[np.ndarray, "subjects variables"]:
@@ -183,11 +170,3 @@ class Decision:
         index: dict[Plan, int] = {}
         which = [index.setdefault(plans.get(subject, Plan()), len(index)) for subject in self.cohort.subjects.tolist()]
         return list(index), np.array(which, np.int64)
-
-
-def locate(cohort: Cohort, subjects: list[Any], where: str) -> Int[np.ndarray, " asked"]:
-    positions = pd.Index(cohort.subjects).get_indexer(pd.Index(subjects))
-    if (positions < 0).any():
-        missing, examples = subjects[int(positions.argmin())], cohort.subjects[:3].tolist()
-        raise DataError(f"Subject {missing!r} in {where} is not in the cohort, whose ids are like {examples}.")
-    return positions

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from irregular_data.cohort import Cohort
-from irregular_data.readers.names import key
+from irregular_data.names import key
 
 DEATH, DISCHARGE = "death", "discharge"
 DEATH_WORDS, DENIALS = {"death", "died", "dead", "deceased", "mortality"}, {"no", "not", "without", "free", "alive"}

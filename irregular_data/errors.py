@@ -11,7 +11,15 @@ Result = TypeVar("Result")
 
 
 class DataError(ValueError):
-    """Input that cannot be used as it is. The message names the place, the value and the way out."""
+    """Input that cannot be used as it is. The message names the place, the value and the way out.
+
+    Example:
+        >>> try:
+        ...     cohort.split(2)
+        ... except cdeite.DataError as error:
+        ...     print(error)
+        fraction=2 must be between 0 and 1.
+    """
 
 
 def require_known(what: str, name: object, valid: Collection[object]) -> None:

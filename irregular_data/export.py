@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import CohortData
 from irregular_data.errors import DataError
-from irregular_data.readers.rows import changes
+from irregular_data.rows import changes
 from irregular_data.variables import Variable
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MAX_CELLS = 500_000_000
 
 
-def to_frame(cohort: Cohort) -> pd.DataFrame:
+def to_frame(cohort: CohortData) -> pd.DataFrame:
     names = [variable.name for variable in cohort.variables]
     value = cohort.value.astype(object) if any(one.categories for one in cohort.variables) else cohort.value.copy()
     for index, variable in enumerate(cohort.variables):
@@ -44,7 +44,7 @@ def to_frame(cohort: Cohort) -> pd.DataFrame:
     return pd.DataFrame(columns).take(owner.argsort(kind="stable")).reset_index(drop=True)
 
 
-def to_xarray(cohort: Cohort) -> xr.Dataset:
+def to_xarray(cohort: CohortData) -> xr.Dataset:
     import xarray as xr
 
     times = {"time": cohort.time} | ({} if cohort.reported is None else {"reported": cohort.reported})

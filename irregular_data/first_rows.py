@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
-from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.cohort import Cohort
+from irregular_data.ragged import offsets_of
 from irregular_data.variables import Variable
 
 RULE = "static from first rows"  # Among a cohort's rules.

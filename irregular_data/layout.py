@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from irregular_data.cohort import Cohort, offsets_of, spans
+from irregular_data.cohort import Cohort
 from irregular_data.decision import Treatments
+from irregular_data.ragged import offsets_of, spans
 from irregular_data.scaling import Scaling
 from solvers.control import Control
 from solvers.schedule import Events, Kind, step_through

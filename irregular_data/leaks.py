@@ -12,9 +12,9 @@ from scipy.special import betainc
 from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, require_known
+from irregular_data.names import matches
 from irregular_data.privacy import HANDFUL
-from irregular_data.readers.names import matches
-from irregular_data.readers.rows import changes
+from irregular_data.rows import changes
 from irregular_data.scaling import leave_out
 
 SAMPLE = 5000  # Persons.
@@ -34,16 +34,16 @@ VAGUE = re.compile("(?:os|pfs|dfs|vital|final)?(?:status|event|outcome|censor(?:
 
 
 def refuse_leaks(cohort: Cohort, known_in_advance: Sequence[str]) -> None:
-    """Raise for the features that foretell the end too well to have been known, but for those vouched for."""
-    vouched, names = list(map(str, np.ravel(known_in_advance))), [*cohort.names("covariate"), *map(str, cohort.static)]
-    for name in vouched:
+    """Raise for the features that predict the end too well to have been known, except those `known_in_advance`."""
+    exempt, names = list(map(str, np.ravel(known_in_advance))), [*cohort.names("covariate"), *map(str, cohort.static)]
+    for name in exempt:
         if not matches(name, names):
             require_known("feature in known_in_advance", name, names)
     usable = np.flatnonzero(cohort.counts)
     usable = usable[np.sort(np.unique(cohort.persons[usable], return_index=True)[1])]  # One episode of each person.
     sample = cohort.take(usable[:: 1 + len(usable) // SAMPLE])
-    verdicts = chain(_static_verdicts(sample), _covariate_verdicts(sample))
-    leaks = {name: how for name, how in verdicts if how and not matches(name, vouched)}
+    checked = chain(_static_leaks(sample), _covariate_leaks(sample))
+    leaks = {name: how for name, how in checked if how and not matches(name, exempt)}
     if leaks:
         found = "; ".join(f"{name!r} {how}" for name, how in leaks.items())
         option = "static" if any(name in cohort.static for name in leaks) else "covariates"
@@ -54,15 +54,15 @@ def refuse_leaks(cohort: Cohort, known_in_advance: Sequence[str]) -> None:
         )
 
 
-def _static_verdicts(cohort: Cohort) -> Iterator[tuple[str, str | None]]:
+def _static_leaks(cohort: Cohort) -> Iterator[tuple[str, str | None]]:
     """Each feature's name, and how it gives away the end, if it does."""
     for name, column in cohort.static.items():
         is_number = pd.api.types.is_numeric_dtype(column)
         values = column.to_numpy(float) if is_number else column.cat.codes.where(column.notna()).to_numpy(float)
-        yield str(name), _by_name(str(name), values, steady=True) or _foretells(cohort, values, is_number)
+        yield str(name), _by_name(str(name), values, steady=True) or _predicts_end(cohort, values, is_number)
 
 
-def _covariate_verdicts(cohort: Cohort) -> Iterator[tuple[str, str | None]]:
+def _covariate_leaks(cohort: Cohort) -> Iterator[tuple[str, str | None]]:
     """A covariate is judged by its values at first visits, and by whether it waits for last ones."""
     measured = cohort.where(~cohort.is_treatment)
     owner, order = measured.owner, measured.variable.argsort(kind="stable")
@@ -76,7 +76,7 @@ def _covariate_verdicts(cohort: Cohort) -> Iterator[tuple[str, str | None]]:
             opening, early = np.full(len(cohort), np.nan), rows[is_opening[rows]]
             opening[owner[early]] = measured.value[early]
             steady = len(early) < len(rows) and (measured.value[rows] == opening[owner[rows]]).all()
-            how = _by_name(variable.name, opening[returned], steady) or _foretells(
+            how = _by_name(variable.name, opening[returned], steady) or _predicts_end(
                 cohort, opening, not variable.categories
             )
             yield variable.name, how or _marks_the_end(measured.value[rows], is_last[rows])
@@ -90,7 +90,7 @@ def _by_name(name: str, values: Float[np.ndarray, " subjects"], steady: bool) ->
     return None
 
 
-def _foretells(cohort: Cohort, values: Float[np.ndarray, " subjects"], is_number: bool) -> str | None:
+def _predicts_end(cohort: Cohort, values: Float[np.ndarray, " subjects"], is_number: bool) -> str | None:
     groups, levels = pd.factorize(values, use_na_sentinel=False)
     known = ~np.isnan(values)
     if is_number and len(levels) > HANDFUL and _is_the_length(cohort.take(np.flatnonzero(known)), values[known]):

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from irregular_data.aggregation import Rows, aggregate
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Treatments
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph
-from irregular_data.relay import Rows, relay
 from irregular_data.scaling import Scale, Scaling, Static
 from irregular_data.variables import Variable
 
@@ -33,14 +33,17 @@ class Neighbours:
 
     @classmethod
     def within(cls, scaling: Scaling) -> Neighbours:
-        """The inverse of `scaling`."""
-        count, static = sum(not one.relays for one in scaling.variables), scaling.static[: scaling.static.index(LINKED)]
+        """Recover the subject's own part of a scaling that the method `scaling` made."""
+        count, static = (
+            sum(not one.aggregates for one in scaling.variables),
+            scaling.static[: scaling.static.index(LINKED)],
+        )
         return cls(replace(scaling, variables=scaling.variables[:count], scales=scaling.scales[:count], static=static))
 
     def scaling(self, record: Cohort) -> Scaling:
         """The subject's own variables and static features, and then the neighbours', scaled as this record has them."""
-        own, relayed = self.own, range(len(self.own.variables), len(record.variables))
-        scales = (*own.scales, *(Scale.of_doses(record.value[record.variable == index]) for index in relayed))
+        own, added = self.own, range(len(self.own.variables), len(record.variables))
+        scales = (*own.scales, *(Scale.of_doses(record.value[record.variable == index]) for index in added))
         static = (*own.static, LINKED, *(Static(name, Scale()) for name in self._static_columns))
         return replace(own, variables=record.variables, scales=scales, static=static)
 
@@ -58,7 +61,7 @@ class Neighbours:
         static = pd.DataFrame(means, cohort.static.index, [LINKED.name, *self._static_columns])
         return replace(
             cohort,
-            variables=(*self.own.variables, *(variable for _, _, variable in self._relayed)),
+            variables=(*self.own.variables, *(variable for _, _, variable in self._aggregated)),
             offsets=rows.offsets(len(cohort)),
             time=rows.time,
             variable=rows.variable,
@@ -81,19 +84,19 @@ class Neighbours:
 
     def _receive(self, graph: Graph, rows: Rows, start: np.ndarray, end: np.ndarray) -> Rows:
         sent = []
-        for column, (index, part, variable) in enumerate(self._relayed):
+        for column, (index, part, variable) in enumerate(self._aggregated):
             owner, time, _, value = (array[rows.variable == index] for array in rows)
-            if variable.relays == "outcome":
+            if variable.aggregates == "outcome":
                 value = (part * value).clip(0, LIMIT)
             elif self.own.variables[index].categories:
                 value = 1.0 * (value == part)
             sent.append(Rows(owner, time, np.full(len(owner), column), value))
-        holds = np.array([variable.holds for _, _, variable in self._relayed])
-        received = relay(graph, Rows.merged(*sent), holds, start, end)
+        holds = np.array([variable.holds for _, _, variable in self._aggregated])
+        received = aggregate(graph, Rows.merged(*sent), holds, start, end)
         return received._replace(variable=received.variable + len(self.own.variables))
 
     @cached_property
-    def _relayed(self) -> list[tuple[int, int, Variable]]:
+    def _aggregated(self) -> list[tuple[int, int, Variable]]:
         """For each new variable: the one that it averages, which side or category of that, and itself."""
         found = []
         for index, one in enumerate(self.own.variables):
@@ -105,7 +108,7 @@ class Neighbours:
                 continue
             kind = "bolus" if one.kind == "bolus" else "rate"
             for suffix, part in parts.items():
-                variable = Variable(f"neighbours' {one.name}{suffix}", "treatment", kind, relays=one.role)
+                variable = Variable(f"neighbours' {one.name}{suffix}", "treatment", kind, aggregates=one.role)
                 found.append((index, part, variable))
         return found
 
@@ -122,7 +125,7 @@ class Neighbours:
 
 def without_outcomes(cohort: Cohort, after: Float[np.ndarray, " subjects"] | None = None) -> Cohort:
     """The cohort without its neighbours' outcomes, or without those later than each subject's time."""
-    dropped = np.array([variable.relays == "outcome" for variable in cohort.variables])[cohort.variable]
+    dropped = np.array([variable.aggregates == "outcome" for variable in cohort.variables])[cohort.variable]
     if after is not None:
         dropped &= cohort.time > after.repeat(cohort.counts)
     return cohort.where(~dropped) if dropped.any() else cohort

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from irregular_data.cohort import Cohort
-from irregular_data.decision import Decision
+from irregular_data.cohort_data import CohortData
 from irregular_data.errors import DataError, require_known
-from irregular_data.layout import until
+from irregular_data.history import decision_times, known_by
 from solvers.compiling import compiled
 from solvers.control import Control
 from solvers.schedule import DTYPES, Events, Kind, step_through
@@ -19,28 +18,27 @@ NUMBER, CATEGORY, BOLUS, RATE, CHOICE = range(5)
 FORMS = {"category": CATEGORY, "bolus": BOLUS, "rate": RATE, "choice": CHOICE}
 
 
-def cohort_control(cohort: Cohort, interpolation: str, at: Any) -> Control:
+def cohort_control(cohort: CohortData, interpolation: str, at: Any) -> Control:
     """Time, then for each variable in order: a number's value and its count of measurements, a count
     per level of a category, a dose's running total, or the time spent on each level of a choice."""
     require_known("interpolation", interpolation, PIECES)
     if at is not None:
-        decision = Decision.of(cohort, at)
-        return _control(decision.history, decision.at, PIECES[interpolation])
+        asked, times = decision_times(cohort, at)
+        return _control(asked.where(known_by(asked, times)), times, PIECES[interpolation])
     if PIECES[interpolation]:
         raise DataError(f"A {interpolation} path shows each value before it is measured. Give `at`, to cut it there.")
     if "control" not in cohort.cache:
-        ends = np.nan_to_num(cohort.last)
-        cohort.cache["control"] = _control(until(cohort, ends), ends, 0)
+        cohort.cache["control"] = _control(cohort, np.nan_to_num(cohort.last), 0)
     return cohort.cache["control"]
 
 
-def _control(cohort: Cohort, end: Float[np.ndarray, " subjects"], pieces: int) -> Control:
+def _control(cohort: CohortData, end: Float[np.ndarray, " subjects"], pieces: int) -> Control:
     forms = np.array([FORMS.get(variable.kind, NUMBER) for variable in cohort.variables])
     widths = np.where(forms == NUMBER, 2, [len(variable.categories) or 1 for variable in cohort.variables])
     first = np.append(1, 1 + widths.cumsum())
     most = 2 * len(cohort.time)
     events = Events(np.zeros_like(cohort.offsets), *(np.empty(most, dtype) for dtype in DTYPES[1:]))
-    _write(cohort.offsets, cohort.time, cohort.variable, cohort.value, forms, first, not pieces, events)
+    _write(cohort.offsets, cohort.time, cohort.variable, cohort.value, end, forms, first, not pieces, events)
     if pieces:
         lane = np.repeat(np.arange(len(cohort)), np.diff(events.offsets))
         parts = [(lane, *(part[: len(lane)] for part in events[1:]))]
@@ -57,6 +55,7 @@ def _write(
     time: Float[np.ndarray, " rows"],
     variable: Int[np.ndarray, " rows"],
     value: Float[np.ndarray, " rows"],
+    end: Float[np.ndarray, " subjects"],
     forms: Int[np.ndarray, " variables"],
     first: Int[np.ndarray, " variables+1"],
     jumps: bool,
@@ -68,6 +67,8 @@ def _write(
     for lane in range(len(offsets) - 1):
         previous[:], seen_at[:] = 0, np.nan
         for row in range(offsets[lane], offsets[lane + 1]):
+            if time[row] > end[lane]:  # The stop that `max_hold` inserts may follow the last row.
+                break
             index, number = variable[row], value[row]
             form, channel = forms[index], first[index]
             kind = Kind.RATE if form >= RATE else Kind.DOSE
@@ -84,7 +85,7 @@ def _write(
         out.offsets[lane + 1] = written
 
 
-def _slopes(cohort: Cohort, index: int, channel: int, pieces: int) -> tuple[np.ndarray, ...]:
+def _slopes(cohort: CohortData, index: int, channel: int, pieces: int) -> tuple[np.ndarray, ...]:
     """A number's speed between its measurements: Hermite cubics with backward differences, in straight pieces."""
     rows = np.flatnonzero(cohort.variable == index)
     lane, time, value = cohort.owner[rows], cohort.time[rows], cohort.value[rows]

@@ -48,6 +48,15 @@ class Plan:
 
     `Plan()` changes nothing: running rates and choices continue, and no bolus is given. Plans are
     immutable, and each order returns a new one.
+
+    Attributes:
+        base: What happens where nothing is ordered. `stop`, `observed` and `usual` set it.
+        orders: The fixed doses that `rate`, `bolus` and `choice` added.
+        rules: The conditional doses that `rule` added.
+
+    Example:
+        >>> Plan().rate("pressor", 0.1, stop=2).bolus("fluid", 500)
+        Plan().rate('pressor', 0.1, start=0, stop=2).bolus('fluid', 500.0, at=0)
     """
 
     base: Literal["continue", "stop", "observed", "usual"] = "continue"
@@ -56,21 +65,61 @@ class Plan:
 
     @classmethod
     def stop(cls) -> Plan:
-        """End every running rate."""
+        """End every running rate.
+
+        Returns:
+            A plan that gives nothing, to use as it is or to add orders to.
+
+        Example:
+            >>> Plan.stop().rate("pressor", 0.1, start=2)
+            Plan.stop().rate('pressor', 0.1, start=2)
+        """
         return cls("stop")
 
     @classmethod
     def observed(cls) -> Plan:
-        """What the record shows. A rate or choice ordered on top replaces the record's from its start."""
+        """Give what the record shows after the decision.
+
+        Returns:
+            A plan to use as it is or to add orders to. A rate or choice ordered on top replaces the record's from
+            its start.
+
+        Example:
+            >>> Plan.observed().bolus("fluid", 500)
+            Plan.observed().bolus('fluid', 500.0, at=0)
+        """
         return cls("observed")
 
     @classmethod
     def usual(cls) -> Plan:
-        """Care as in the training cohort. A treatment that an order or a rule names is taken out of it."""
+        """Give care as in the training cohort.
+
+        Returns:
+            A plan to use as it is or to add orders to. A treatment that an order or a rule names is no longer left
+            to usual care.
+
+        Example:
+            >>> Plan.usual().rate("pressor", 0)
+            Plan.usual().rate('pressor', 0.0, start=0)
+        """
         return cls("usual")
 
     def rate(self, name: str, value: float, start: float = 0, stop: float | None = None) -> Plan:
-        """Run `name` at `value`. The order that started last is in force, and its `stop` sets zero."""
+        """Run a treatment at a level. Of several orders for it, the one that started last is in force.
+
+        Args:
+            name: A treatment of the kind "rate".
+            value: The level, in the units of its rows.
+            start: When it starts.
+            stop: When it falls to zero. By default, never.
+
+        Returns:
+            A new plan, with this order added.
+
+        Example:
+            >>> Plan().rate("pressor", 0.2).rate("pressor", 0.1, start=2, stop=4)
+            Plan().rate('pressor', 0.2, start=0).rate('pressor', 0.1, start=2, stop=4)
+        """
         _require_amounts(name, value=value, start=start, stop=start if stop is None else stop)
         if stop is not None and stop <= start:
             raise DataError(f"The rate of {name!r} stops at {stop} but starts at {start}. Give a later stop.")
@@ -79,7 +128,22 @@ class Plan:
     def bolus(
         self, name: str, amount: float, at: float = 0, every: float | None = None, count: int | None = None
     ) -> Plan:
-        """Give `amount` at once. With `every`, repeat until `count` doses are given, or without end."""
+        """Give an amount at once, and optionally repeat it.
+
+        Args:
+            name: A treatment of the kind "bolus".
+            amount: Each dose, in the units of its rows.
+            at: When the first dose is given.
+            every: The time between doses. By default there is only one.
+            count: How many doses are given in all. With `every`, the default is no end.
+
+        Returns:
+            A new plan, with this order added.
+
+        Example:
+            >>> Plan().bolus("fluid", 250, every=2, count=3)
+            Plan().bolus('fluid', 250.0, at=0, every=2, count=3)
+        """
         _require_amounts(name, amount=amount, at=at, every=0 if every is None else every)
         if count is not None and (not isinstance(count, Integral) or count < 1):
             raise DataError(f"The bolus of {name!r} has count={count!r}. Give a whole number of at least 1.")
@@ -88,16 +152,40 @@ class Plan:
         return self._with(Order("bolus", name, float(amount), float(at), None, every, count if every else 1))
 
     def choice(self, name: str, category: str | float, start: float = 0) -> Plan:
-        """Switch `name` to `category`."""
+        """Switch a treatment to one of its categories.
+
+        Args:
+            name: A treatment of the kind "choice".
+            category: As its rows spell it.
+            start: When the switch is made.
+
+        Returns:
+            A new plan, with this order added.
+
+        Example:
+            >>> Plan().choice("ventilation", "invasive", start=1)
+            Plan().choice('ventilation', 'invasive', start=1)
+        """
         _require_amounts(name, start=start)
         label = f"{float(category):.15g}" if isinstance(category, Real) else str(category)
         return self._with(Order("choice", name, label, float(start)))
 
     def rule(self, name: str, when: str, value: float, otherwise: float | None = 0, every: float = 1) -> Plan:
-        """At 0, `every`, 2 `every`, ..., set the rate `name` to `value`, or give that bolus, if `when` holds.
+        """Dose by what is measured, at reviews from the decision on.
 
-        `when` compares the latest measurements with numbers, as in "map < 65 and lactate > 2".
-        If it does not hold the dose is `otherwise`, and None leaves a rate as it is.
+        Args:
+            name: A rate to set, or a bolus to give.
+            when: Compares the latest measurements with numbers, as in "map < 65 and lactate > 2".
+            value: The dose if the condition holds.
+            otherwise: The dose if it does not. None leaves a rate as it is.
+            every: The time between reviews.
+
+        Returns:
+            A new plan, with this rule added.
+
+        Example:
+            >>> Plan().rule("pressor", when="map < 65", value=0.1, every=0.5).adaptive
+            True
         """
         _require_amounts(name, value=value, otherwise=0 if otherwise is None else otherwise, every=every)
         if every == 0:
@@ -112,7 +200,7 @@ class Plan:
 
     @property
     def fixed(self) -> Plan:
-        """The part that does not."""
+        """The plan without its rules and usual care: the doses that are known in advance."""
         return Plan("continue" if self.base == "usual" else self.base, self.orders)
 
     def size(self, until: float) -> float:

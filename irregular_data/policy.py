@@ -1,4 +1,4 @@
-"""Carry out plans whose doses depend on what is measured, one instant at a time."""
+"""Carry out adaptive plans, whose doses depend on what is measured, one instant at a time."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from irregular_data.cohort import offsets_of
 from irregular_data.decision import Decision, Plans, Treatments
 from irregular_data.plan import Plan, Rule
+from irregular_data.ragged import offsets_of
 from irregular_data.variables import Variable, dosed
 
 Times = Float[np.ndarray, " lanes"]
@@ -19,11 +19,12 @@ SAME = 1e-9  # Times this close, as a share of their size, are one instant.
 
 
 def reached(time: np.ndarray, now: np.ndarray | float) -> np.ndarray:
+    """Whether `time` has come by `now`, allowing for round-off."""
     return time <= now * (1 + SAME)
 
 
 class Policy(NamedTuple):
-    """The part of a plan that is decided on the way."""
+    """The part of a plan whose doses depend on measurements still to come."""
 
     rules: tuple[Rule, ...] = ()
     usual: tuple[int, ...] = ()  # The positions of the treatments that are left to usual care.
@@ -43,7 +44,7 @@ def is_adaptive(plans: Plans) -> bool:
 
 
 def split(decision: Decision, plans: Plans, until: float) -> tuple[Treatments, list[Policy]]:
-    """What is fixed in advance, and each subject's policy."""
+    """The doses that the plans fix in advance, and each subject's policy for the rest."""
     distinct, which = decision.assign(plans)
     policies = [Policy.of(plan, decision.cohort.variables) for plan in distinct]
     fixed = plans.fixed if isinstance(plans, Plan) else {subject: plan.fixed for subject, plan in plans.items()}
@@ -51,6 +52,7 @@ def split(decision: Decision, plans: Plans, until: float) -> tuple[Treatments, l
 
 
 def grouped(policies: Sequence[Policy]) -> dict[Policy, Int[np.ndarray, " members"]]:
+    """The positions at which each distinct policy occurs."""
     groups: dict[Policy, list[int]] = {}
     for position, policy in enumerate(policies):
         groups.setdefault(policy, []).append(position)
@@ -58,7 +60,10 @@ def grouped(policies: Sequence[Policy]) -> dict[Policy, Int[np.ndarray, " member
 
 
 class Executor:
-    """Each lane's chart, and the orders still to come. A lane is one simulated course, on a clock of its own."""
+    """Carries out fixed doses and rules in a batch of lanes. A lane is one simulated course, on its own clock.
+
+    A caller advances each lane to its `next_stop`, `note`s what was measured, and `give`s the doses that are `due`.
+    """
 
     def __init__(
         self,
@@ -68,11 +73,11 @@ class Executor:
         latest: Table,
         pauses: Sequence[float] = (),
     ) -> None:
-        """`pauses` are further periods at whose multiples the lanes stop."""
+        """`latest` has each variable's last value. Lanes also stop at each multiple of the periods in `pauses`."""
         self.variables, self.course, self.rules = variables, course, rules
         self.holds = np.array([variable.holds for variable in variables])
         self.latest = latest.copy()
-        # A course restates whatever goes on running.
+        # Rates start at zero, since `course` states at time 0 every one that goes on running.
         self.running = np.tile([0.0 if one.kind == "rate" else np.nan for one in variables], (len(latest), 1))
         self.periods = np.array([*(rule.every for rule in rules), *pauses])
         self.reviews = np.zeros((len(latest), len(self.periods)))
@@ -80,9 +85,11 @@ class Executor:
         self.log = [tuple(np.empty(0, kind) for kind in (int, float, int, float))]
 
     def next_stop(self) -> Times:
+        """When each lane has its next fixed dose, review or pause."""
         return np.minimum(self._next_order(), (self.reviews * self.periods).min(1, initial=np.inf))
 
     def note(self, values: Float[np.ndarray, "lanes measured"]) -> None:
+        """Record new measurements of the first variables. NaN keeps the last value."""
         np.copyto(self.latest[:, : values.shape[1]], values, where=~np.isnan(values))
 
     def due(self, now: Times) -> Table:
@@ -97,20 +104,21 @@ class Executor:
             self.pointer[lanes] += 1
         reviewed = reached(self.reviews * self.periods, now[:, None])
         self.reviews += reviewed
-        chart = {variable.name: self.latest[:, index] for index, variable in enumerate(self.variables)}
+        by_name = {variable.name: self.latest[:, index] for index, variable in enumerate(self.variables)}
         for rule, is_due in zip(self.rules, reviewed.T, strict=False):
-            value = np.where(rule.condition.holds(chart), rule.value, np.array(rule.otherwise, float))
+            value = np.where(rule.condition.holds(by_name), rule.value, np.array(rule.otherwise, float))
             lanes = np.flatnonzero(is_due & ~np.isnan(value))
-            order(lanes, list(chart).index(rule.name), value[lanes])
+            order(lanes, list(by_name).index(rule.name), value[lanes])
         return doses
 
     def give(self, now: Times, doses: Table) -> None:
+        """Log the doses that change anything: a bolus above zero, or a new rate or choice."""
         lane, variable = (~np.isnan(doses) & (doses != np.where(self.holds, self.running, 0))).nonzero()
         self.log.append((lane, now[lane], variable, doses[lane, variable]))
         np.copyto(self.running, doses, where=self.holds & ~np.isnan(doses))
 
     def given(self) -> Treatments:
-        """What each lane has had."""
+        """The treatments that each lane has been given so far."""
         lane, *rows = map(np.concatenate, zip(*self.log, strict=True))
         time, variable, value = (part[lane.argsort(kind="stable")] for part in rows)
         offsets = offsets_of(np.bincount(lane, minlength=len(self.latest)))

@@ -15,8 +15,8 @@ from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.first_rows import as_in_training
+from irregular_data.names import respelt
 from irregular_data.privacy import HANDFUL, shared
-from irregular_data.readers.names import respelt
 from irregular_data.variables import Variable
 
 SAMPLE_EVENTS = 2_000_000  # Scales need no more than this, however large the cohort.
@@ -96,7 +96,7 @@ def _logs_fit_better(values: np.ndarray, owner: Int[np.ndarray, " values"]) -> b
     levels, changes = values[follows] + values[follows + 1], abs(values[follows + 1] - values[follows])
     lower, _, upper = np.array_split(levels.argsort(kind="stable"), 3)
     small, large = (np.minimum(changes[third], np.quantile(changes[third], 0.9)).mean() for third in (lower, upper))
-    # Changes go as the level to the power 0 on a plain scale, and 1 on a log scale. Doubt favours the plain one.
+    # Changes go as the level to the power 0 on a plain scale, and 1 on a log scale. A close call goes to plain.
     halfway = np.sqrt(np.median(levels[upper]) / np.median(levels[lower]))
     return bool(large > small * halfway * (1 + 1 / np.sqrt(len(lower))))
 
@@ -156,7 +156,7 @@ class Scaling:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Scaling:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        variables = tuple(Variable(**part | {"categories": tuple(part["categories"])}) for part in saved["variables"])
+        variables = tuple(map(Variable.from_dict, saved["variables"]))
         static = tuple(
             Static(part["name"], part["scale"] and Scale.from_dict(part["scale"]), tuple(part["categories"]))
             for part in saved["static"]

@@ -11,8 +11,8 @@ import pandas as pd
 
 from irregular_data.archive import read_archive, write_archive
 from irregular_data.clock import Clock
-from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError, lists_options
+from irregular_data.cohort_data import CohortData, Data
+from irregular_data.errors import DataError
 from irregular_data.graph import Graph
 from irregular_data.variables import Variable
 
@@ -21,7 +21,7 @@ EVENTS = ("time", "variable", "value", "reported")
 ARRAYS = ("subjects", "offsets", "last", "person", *EVENTS)
 
 
-def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
+def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
     arrays = {name: array for name in ARRAYS if (array := getattr(cohort, name)) is not None}
     categories = {}
     for name, column in cohort.static.items():
@@ -34,7 +34,7 @@ def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
         arrays |= {f"graph/{name}": column for name, column in cohort.graph._asdict().items()}
     header = {
         "version": VERSION,
-        "variables": [asdict(variable) for variable in cohort.variables],
+        "variables": [_stated(asdict(variable)) for variable in cohort.variables],
         "clock": asdict(cohort.clock),
         "static": categories,
         "audit": cohort.audit,
@@ -45,22 +45,26 @@ def save_cohort(cohort: Cohort, path: str | os.PathLike[str]) -> None:
     write_archive(path, numbers, {KEY: json.dumps(header)})
 
 
-@lists_options
-def load_cohort(path: str | os.PathLike[str], *, mapped: bool = False) -> Cohort:
-    """Reopen what `Cohort.save` wrote. If `mapped`, events stay on disk until used, so the file must stay as it is."""
+def _stated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without those that are None, so that a release that lacks one of them still opens the file."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def open_cohort(kind: type[Data], path: str | os.PathLike[str], mapped: bool) -> Data:
+    """What `save_cohort` wrote, as an instance of `kind`. If `mapped`, its events stay on disk."""
     name, path = os.fspath(path), Path(path).expanduser()
     if not path.is_file():
         raise DataError(f"There is no file {name!r}. Give the path that `Cohort.save` wrote.")
     arrays, texts = read_archive(path, "cohort", [KEY], EVENTS if mapped else ())
     try:
         if (header := json.loads(texts[KEY]))["version"] <= VERSION:
-            return _cohort(header, arrays)
+            return kind(**_fields(header, arrays))
     except (KeyError, TypeError, ValueError) as error:  # Format 1 has no checksum to show it.
         raise DataError(f"{name!r} is damaged ({error}). Copy it or save it again.") from error
     raise DataError(f"{name} has format {header['version']}, and this cdeite reads {VERSION}. Upgrade cdeite.")
 
 
-def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:
+def _fields(header: dict[str, Any], arrays: dict[str, Any]) -> dict[str, Any]:
     arrays |= {name: np.array(texts, object) for name, texts in header["texts"].items()}
     static = pd.DataFrame(index=pd.RangeIndex(len(arrays["subjects"])))
     for name, categories in header["static"].items():
@@ -71,11 +75,10 @@ def _cohort(header: dict[str, Any], arrays: dict[str, Any]) -> Cohort:
         arrays["followed"] = pd.DataFrame({name: pd.Series(one, dtype=one.dtype) for name, one in columns.items()})
     if "graph/source" in arrays:
         arrays["graph"] = Graph(*(arrays.pop(f"graph/{name}") for name in Graph._fields))
-    return Cohort(
-        variables=tuple(Variable(**one | {"categories": tuple(one["categories"])}) for one in header["variables"]),
-        clock=Clock(**header["clock"]),
-        static=static,
-        audit=header["audit"],
-        rules=header.get("rules", {}),
-        **arrays,
-    )
+    return arrays | {
+        "variables": tuple(map(Variable.from_dict, header["variables"])),
+        "clock": Clock(**header["clock"]),
+        "static": static,
+        "audit": header["audit"],
+        "rules": header.get("rules", {}),
+    }

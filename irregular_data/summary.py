@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import CohortData
 
 MAX_LINES = 40
 
 
-def summary(cohort: Cohort) -> str:
+def summary(cohort: CohortData) -> str:
     persons = "" if cohort.person is None else f" ({len(set(cohort.person)):,} persons)"
     clock = f"{cohort.time_unit}s" + (", from timestamps" if cohort.clock.dated else "")
     lines = [f"Cohort of {len(cohort):,} subjects{persons} and {len(cohort.time):,} events, in {clock}"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Self
 
 from irregular_data.errors import require_known
 
@@ -23,9 +23,16 @@ class Variable:
     kind: str
     categories: tuple[str, ...] = ()  # Sorted. A "choice" or "category" row's value indexes these.
     unit: str | None = None
-    relays: Role | None = None  # For a mean over a subject's neighbours, the role of what it averages.
+    aggregates: Role | None = None  # For a mean over a subject's neighbours, the role of what it averages.
     # The categories that `RARE` stands for in the cohort being asked about. A model never holds them.
     rare: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`, after a trip through JSON. A file may call `aggregates` "relays"."""
+        fields = {"aggregates" if key == "relays" else key: value for key, value in saved.items()}
+        fields["categories"] = tuple(saved["categories"])
+        return cls(**fields)
 
     @property
     def holds(self) -> bool:

@@ -63,12 +63,12 @@ class InterferenceBalancing(Head):
         require_between(0, math.inf, strength=self.strength)
 
     def prepare(self, data: TrainingData) -> None:
-        if not any(variable.relays == "treatment" for variable in data.cohort.variables):
+        if not any(variable.aggregates == "treatment" for variable in data.cohort.variables):
             raise DataError("InterferenceBalancing needs neighbours with a treatment. Add heads.GraphCoupling().")
         self.layout = data.layout
 
     def build(self, network: Network) -> nn.Module:
-        kinds = [variable.relays for variable in self.layout.scaling.variables if variable.role == "treatment"]
+        kinds = [variable.aggregates for variable in self.layout.scaling.variables if variable.role == "treatment"]
         first = nn.Linear(network.hidden + kinds.count(None), network.hidden)
         return nn.Sequential(first, nn.SiLU(), nn.Linear(network.hidden, kinds.count("treatment")))
 

@@ -79,7 +79,7 @@ def treatments(layout: Layout, instants: Instants, relays: Role | None = None) -
     held = torch.stack([instants.inputs, instants.inputs.roll(-1, 0)])
     levels = [doses.new_zeros(2, len(instants), 0)]  # Before and after each instant.
     given = (slot for slot in layout.slots if slot.kind in (Kind.DOSE, Kind.INPUT))
-    given = (slot for slot in given if layout.scaling.variables[slot.variable].relays == relays)
+    given = (slot for slot in given if layout.scaling.variables[slot.variable].aggregates == relays)
     for _, (first, *others) in groupby(given, lambda slot: slot.variable):
         if first.kind == Kind.DOSE:
             level = torch.stack([torch.zeros_like(doses[:, 0]), doses[:, first.column]])

@@ -14,8 +14,8 @@ from cdeite.models.usual_care import UsualCare
 from irregular_data.cohort import Cohort
 from irregular_data.endings import DEATH, DISCHARGE, endings
 from irregular_data.errors import DataError, require_known
+from irregular_data.names import key, matches
 from irregular_data.privacy import shared
-from irregular_data.readers.names import key, matches
 from irregular_data.variables import RARE
 from solvers.seeding import Seeded
 from solvers.threads import one_thread_each

@@ -17,11 +17,11 @@ from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.forecast import Forecast
 from cdeite.strategies.fixed_plans import CHUNK_STEPS, Encode, chunks, forecast, join
+from irregular_data.aggregation import Rows
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Plans, Treatments
 from irregular_data.graph import Graph
 from irregular_data.neighbours import Neighbours, decide_together, without_outcomes
-from irregular_data.relay import Rows
 from solvers.threads import one_thread_each
 
 

@@ -16,14 +16,14 @@ import pandas as pd
 from cdeite.streaming.record import Row
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, require_known
-from irregular_data.readers.columns import Wanted, record_columns
-from irregular_data.readers.dates import place_dates
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.names import label_key, matches, respelt
-from irregular_data.readers.options import FILE_OPTIONS, Options, for_plain_table
-from irregular_data.readers.rows import Rows, column
-from irregular_data.readers.sources import tables
-from irregular_data.readers.table import Table, labels
+from irregular_data.names import label_key, matches, respelt
+from irregular_data.parsing.columns import Wanted, record_columns
+from irregular_data.parsing.dates import place_dates
+from irregular_data.parsing.options import FILE_OPTIONS, Options, for_plain_table
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.sources import tables
+from irregular_data.parsing.table import Table, labels
+from irregular_data.rows import Rows, column
 from irregular_data.scaling import Scaling
 
 COLUMNS = ("subject", "time", "variable", "value", "end", "reported", "unit")  # Also the order in a tuple.
@@ -85,8 +85,8 @@ class EventParser:
             if len(plain) == len(events):
                 return plain, None
             events = self._frame(events)
-        intake = self._intake(events)
-        return list(self._events(intake)), intake.audit
+        parsed = self._parse(events)
+        return list(self._events(parsed)), parsed.audit
 
     def _plain(self, row: Any) -> Event | None:
         """The event, if the readers would surely take it as it is."""
@@ -142,33 +142,33 @@ class EventParser:
         ]
         return pd.DataFrame(padded, dtype=object)
 
-    def _intake(self, source: Any) -> Intake:
-        intake = Intake(self.options)
+    def _parse(self, source: Any) -> TableParser:
+        parsed = TableParser(self.options)
         example = "timestamps with" + " an" * self.clock.zoned + " no" * (not self.clock.zoned) + " offset"
-        intake.times.keep_to(self.clock, f"the stream's times are {example if self.clock.dated else 'numbers'}")
-        intake.times.has_hours = True  # Where the cohort had only dates, the rule is "midnight".
+        parsed.times.keep_to(self.clock, f"the stream's times are {example if self.clock.dated else 'numbers'}")
+        parsed.times.has_hours = True  # Where the cohort had only dates, the rule is "midnight".
         for table in tables(source, self.wanted, self.options):
             if self.ignore_unknown:
-                table = self._known_rows(table, intake)
+                table = self._known_rows(table, parsed)
             if len(table):
-                intake.add(table)
-        for entry in intake.catalogue.entries:
+                parsed.add(table)
+        for entry in parsed.catalogue.entries:
             require_known("variable", entry.name, self.names)
-        intake.catalogue.variables()  # Refuses words among numbers, and other units.
-        place_dates(intake)
-        return intake
+        parsed.catalogue.variables()  # Refuses words among numbers, and other units.
+        place_dates(parsed)
+        return parsed
 
-    def _known_rows(self, table: Table, intake: Intake) -> Table:
+    def _known_rows(self, table: Table, parsed: TableParser) -> Table:
         codes, names = labels(table["variable"])
         firsts = zip(*np.unique(codes, return_index=True), strict=True)
         unknown = [(names[code], table.place(row)) for code, row in firsts if not matches(names[code], self.names)]
-        intake.catalogue.refuse_slips(unknown, "leave it out")
-        return intake.named(table, "variable", lambda name: next(iter(matches(name, self.names)), None))
+        parsed.catalogue.refuse_slips(unknown, "leave it out")
+        return parsed.named(table, "variable", lambda name: next(iter(matches(name, self.names)), None))
 
-    def _events(self, intake: Intake) -> Iterator[Event]:
-        for ids, timed, static in zip(intake.ids, intake.timed, intake.static, strict=True):
+    def _events(self, parsed: TableParser) -> Iterator[Event]:
+        for ids, timed, static in zip(parsed.ids, parsed.timed, parsed.static, strict=True):
             subjects = [self._subject(text) for text in ids.to_pylist()]
-            for subject, time, name, value, end, reported in (*_cells(static, intake), *_cells(timed, intake)):
+            for subject, time, name, value, end, reported in (*_cells(static, parsed), *_cells(timed, parsed)):
                 try:
                     if isnan(time):
                         require_known("static feature", name, self.features)
@@ -178,7 +178,7 @@ class EventParser:
                         late = reported if reported > time else time
                         yield subjects[subject], self._row(time, name, value, None if isnan(end) else end, late)
                 except DataError as error:
-                    raise DataError(f"{intake.source}, subject {subjects[subject]}: {error}") from None
+                    raise DataError(f"{parsed.source}, subject {subjects[subject]}: {error}") from None
 
     def fact(self, name: str, value: Any) -> Fact:
         feature = self.features[name]
@@ -193,8 +193,8 @@ class EventParser:
         return int(text)
 
 
-def _cells(rows: Rows, intake: Intake) -> Iterator[tuple[Any, ...]]:
-    entries, words = intake.catalogue.entries, list(intake.catalogue.words)
+def _cells(rows: Rows, parsed: TableParser) -> Iterator[tuple[Any, ...]]:
+    entries, words = parsed.catalogue.entries, list(parsed.catalogue.words)
     names = ("subject", "time", "variable", "value", "word", "end", "reported")
     for subject, time, entry, number, word, *rest in zip(*(column(rows, name).tolist() for name in names), strict=True):
         yield subject, time, entries[entry].name, number if word < 0 else words[word], *rest

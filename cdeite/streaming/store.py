@@ -16,8 +16,8 @@ from cdeite.streaming.parser import Event, EventParser, Fact
 from cdeite.streaming.record import Record, Row
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
-from irregular_data.readers.rows import Rows
-from irregular_data.readers.settle import Settler, shown
+from irregular_data.parsing.ties import TieResolver, shown
+from irregular_data.rows import Rows
 
 
 class PatientStore:
@@ -65,8 +65,8 @@ class PatientStore:
         if self.parser.options.ties != "row_order":
             del columns["position"]
         subjects = np.array([record.subject for record in records], object)
-        settler = Settler("The stream", subjects, self.variables, self.clock, self.parser.options, Counter())
-        return settler.settle(columns) if len(table) else columns
+        resolver = TieResolver("The stream", subjects, self.variables, self.clock, self.parser.options, Counter())
+        return resolver.resolve(columns) if len(table) else columns
 
     def _add(self, record: Record, event: Row | Fact, undo: list[Callable[[], object]]) -> None:
         if isinstance(event, Fact):

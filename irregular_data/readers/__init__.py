@@ -6,8 +6,8 @@ from irregular_data.readers.meds import read_meds
 from irregular_data.readers.mimic import read_mimic
 from irregular_data.readers.nonmem import read_nonmem
 from irregular_data.readers.omop import read_omop
+from irregular_data.readers.saved import load_cohort
 from irregular_data.readers.visits import read_visits
-from irregular_data.storage import load_cohort
 
 __all__ = [
     "load_cohort",

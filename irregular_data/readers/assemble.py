@@ -9,81 +9,82 @@ from itertools import pairwise
 import numpy as np
 from jaxtyping import Int
 
-from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
-from irregular_data.readers.dates import place_dates
-from irregular_data.readers.ids import refuse_respelt, unite
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.rows import Rows, changes, join, select
-from irregular_data.readers.settle import Settler
+from irregular_data.parsing.dates import place_dates
+from irregular_data.parsing.ids import refuse_respelt, unite
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table
+from irregular_data.parsing.ties import TieResolver
+from irregular_data.ragged import offsets_of
 from irregular_data.readers.subjects import persons, static_features, with_follow_up
-from irregular_data.readers.table import Table
+from irregular_data.rows import Rows, changes, join, select
 from irregular_data.variables import Variable
 
 BLOCK_ROWS = 1 << 17  # Sorted at once: few enough to stay in cache, and to keep scratch memory small.
 
 
-def assemble(tables: Iterable[Table], intake: Intake) -> Cohort:
-    """Whatever makes the tables shares `intake`, to read times on its clock and count what it leaves out."""
-    options = intake.options
+def assemble(tables: Iterable[Table], parser: TableParser) -> Cohort:
+    """Whatever makes the tables shares `parser`, to read times on its clock and count what it leaves out."""
+    options = parser.options
     for table in tables:
-        intake.add(table)
-    if not any(map(len, intake.ids)):
-        raise DataError(f"{intake.source or 'The source'} has no row with a value. Check the file and the names given.")
-    place_dates(intake)
-    refuse_respelt(intake.ids, intake.origins, intake.source)
-    subjects, positions = unite(intake.ids)
-    variables, features = intake.catalogue.variables()
-    for timed, static, position in zip(intake.timed, intake.static, positions, strict=True):
+        parser.add(table)
+    if not any(map(len, parser.ids)):
+        raise DataError(f"{parser.source or 'The source'} has no row with a value. Check the file and the names given.")
+    place_dates(parser)
+    refuse_respelt(parser.ids, parser.origins, parser.source)
+    subjects, positions = unite(parser.ids)
+    variables, features = parser.catalogue.variables()
+    for timed, static, position in zip(parser.timed, parser.static, positions, strict=True):
         timed["subject"], static["subject"] = position[timed["subject"]], position[static["subject"]]
-    del timed, table  # Each batch is freed as soon as its subjects are settled.
+    del timed, table  # Each batch is freed as soon as its subjects' ties are resolved.
 
-    settler = Settler(intake.source, subjects, variables, intake.times.clock, options, intake.audit)
-    events, counts, last = _events(intake, settler)
-    dates = {"date_only": options.date_only} if intake.times.has_hours else {}
+    resolver = TieResolver(parser.source, subjects, variables, parser.times.clock, options, parser.audit)
+    events, counts, last = _events(parser, resolver)
+    dates = {"date_only": options.date_only} if parser.times.has_hours else {}
     cohort = Cohort(
         subjects=subjects,
         variables=variables,
-        clock=intake.times.clock,
+        clock=parser.times.clock,
         offsets=offsets_of(counts),
         time=events["time"],
         variable=events["variable"],
         value=events["value"],
-        static=static_features(_recoded(join(intake.static), features, intake), features, subjects, intake),
+        static=static_features(_recoded(join(parser.static), features, parser), features, subjects, parser),
         last=last,
         reported=events.get("reported"),
-        person=persons(subjects, intake),
-        rules={"ties": options.ties, "max_hold": options.max_hold, "ends": sorted(settler.ended)} | dates,
+        person=persons(subjects, parser),
+        rules={"ties": options.ties, "max_hold": options.max_hold, "ends": sorted(resolver.ended)} | dates,
     )
     if options.follow_up is not None:
-        cohort = with_follow_up(cohort, intake)
-    return replace(cohort, audit={cause: count for cause, count in sorted(intake.audit.items()) if count})
+        cohort = with_follow_up(cohort, parser)
+    return replace(cohort, audit={cause: count for cause, count in sorted(parser.audit.items()) if count})
 
 
-def _recoded(rows: Rows, variables: tuple[Variable, ...], intake: Intake) -> Rows:
-    rows["variable"] = intake.catalogue.positions(variables)[rows["variable"]]
-    rows["value"] = intake.catalogue.coded(rows, variables) + 0.0  # Turns -0.0 into 0.0, which it ties with.
+def _recoded(rows: Rows, variables: tuple[Variable, ...], parser: TableParser) -> Rows:
+    rows["variable"] = parser.catalogue.positions(variables)[rows["variable"]]
+    rows["value"] = parser.catalogue.coded(rows, variables) + 0.0  # Turns -0.0 into 0.0, which it ties with.
     rows.pop("word", None)
     return rows
 
 
-def _events(intake: Intake, settler: Settler) -> tuple[Rows, Int[np.ndarray, " subjects"], np.ndarray]:
+def _events(parser: TableParser, resolver: TieResolver) -> tuple[Rows, Int[np.ndarray, " subjects"], np.ndarray]:
     """Every event in order, each subject's count of them, and its last time."""
-    size = len(settler.subjects)
+    size = len(resolver.subjects)
     counts, last = np.zeros(size, np.int64), np.full(size, np.nan)
     # A row gives at most a start and a stop. Pages that are never written take no memory.
-    stops = intake.options.max_hold or any("end" in rows for rows in intake.timed)
-    room = sum(len(rows["time"]) for rows in intake.timed) * (2 if stops else 1)
+    stops = parser.options.max_hold or any("end" in rows for rows in parser.timed)
+    room = sum(len(rows["time"]) for rows in parser.timed) * (2 if stops else 1)
     events: Rows = {"time": np.empty(room), "variable": np.empty(room, np.int16), "value": np.empty(room)}
-    if any("reported" in rows for rows in intake.timed):
+    if any("reported" in rows for rows in parser.timed):
         events["reported"] = np.empty(room)
     filled = 0
-    for rows in _blocks(intake.timed, size):
+    for rows in _blocks(parser.timed, size):
         rows["time"] += 0.0
         runs = np.flatnonzero(changes(rows["subject"]))  # Far fewer than rows, in most files.
         for name in rows.keys() & {"time", "end", "reported"}:
             np.fmax.at(last, rows["subject"][runs], np.fmax.reduceat(rows[name], runs))
-        rows = settler.settle(_recoded(rows, settler.variables, intake))
+        rows = resolver.resolve(_recoded(rows, resolver.variables, parser))
         counts += np.bincount(rows["subject"], minlength=size)
         for name, array in events.items():
             array[filled : filled + len(rows["time"])] = rows.get(name, rows["time"])

@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
-from irregular_data.readers.numbers import numbers
-from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, labels
+from irregular_data.parsing.numbers import numbers
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import Table, labels
 
 
 def with_codes(table: Table, column: str, options: Options) -> Table:

@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError, require_known
-from irregular_data.readers.columns import MEANINGS
-from irregular_data.readers.names import key
-from irregular_data.readers.options import listed
+from irregular_data.errors import DataError, lists_options, require_known
+from irregular_data.names import key
+from irregular_data.parsing.columns import MEANINGS
+from irregular_data.parsing.options import (
+    Censored,
+    Conversions,
+    DateOnly,
+    Decimal,
+    Hold,
+    Missing,
+    Names,
+    Options,
+    Outcomes,
+    Repeats,
+    Sheet,
+    Ties,
+    listed,
+)
 from irregular_data.readers.visits import read_visits
 
 if TYPE_CHECKING:
@@ -21,12 +36,58 @@ EXTRAS = ("person", "reported", "end")
 DECLARED = ("outcomes", "treatments", "covariates", "static")
 
 
-def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "time", **options: Any) -> Cohort:
+@lists_options
+def read_xarray(
+    dataset: xr.Dataset,
+    *,
+    outcomes: Outcomes | None = None,
+    treatments: Mapping[str, str] | None = None,
+    time_unit: str | None = None,
+    subject: str = "subject",
+    time: str = "time",
+    end: str | None = None,
+    reported: str | None = None,
+    person: str | None = None,
+    covariates: Names = None,
+    static: Names = None,
+    categorical: Names = None,
+    follow_up: Any = None,
+    units: Mapping[str, str] | None = None,
+    convert: Conversions | None = None,
+    ties: Ties | None = None,
+    repeats: Repeats | None = None,
+    date_only: DateOnly | None = None,
+    max_hold: Hold = None,
+    missing: Missing = None,
+    censored: Censored = None,
+    decimal: Decimal = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
+    encoding: str = Options.encoding,
+    sheet: Sheet = None,
+    ignore_columns: Names = None,
+) -> Cohort:
     """Read a dataset whose variables lie over subjects and times. Those over subjects alone are static.
 
-    The options are those of `read_visits`. They default to what the attributes say, so a dataset
-    from `Cohort.to_xarray` needs none.
+    An option that is None takes what the dataset's attributes say, so one from `Cohort.to_xarray` needs none.
+
+    Args:
+        dataset: Its NaNs are no events.
+        outcomes, treatments, time_unit: As in `read_events`.
+        subject: The dimension of subjects.
+        time: A shared axis, or a coordinate over subjects and visits.
+        end, reported, person: Variables or coordinates, like the columns of `read_visits`.
+        covariates, static, categorical, follow_up, units, convert, ties, repeats, date_only, max_hold, missing,
+            censored, decimal, dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
+
+    Returns:
+        The cohort. Print it to see what was merged or left out.
+
+    Example:
+        >>> len(cdeite.read_xarray(cohort.to_xarray()))
+        16
     """
+    given = {name: value for name, value in locals().items() if value is not None and name != "dataset"}
     if not hasattr(dataset, "data_vars"):
         raise DataError(f"Cannot read a {type(dataset).__name__}. Give a Dataset, as from xarray.open_dataset(path).")
     require_known("subject dimension", subject, list(dataset.dims))
@@ -35,8 +96,8 @@ def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "t
     for name, variable in dataset.data_vars.items():
         if extra := [dim for dim in variable.dims if dim not in dims]:
             raise DataError(f"{name!r} has the dimension {extra[0]!r}. Split it with .to_dataset(dim=), or drop it.")
-    options = _stated(dataset, subject) | options
-    static = [str(name) for name, variable in dataset.data_vars.items() if variable.dims == (subject,)]
+    options = _stated(dataset, subject) | given
+    per_subject = [str(name) for name, variable in dataset.data_vars.items() if variable.dims == (subject,)]
     declared = {key(name) for role in DECLARED for name in listed(options.get(role)) or []}
     unstated = [name for name in dataset.variables if key(name) in EXTRAS and key(name) not in declared]
     roles = {
@@ -45,7 +106,7 @@ def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "t
         *map(options.get, EXTRAS),
         *(name for name in unstated if "role" not in dataset[name].attrs),
     }
-    static = options.setdefault("static", [name for name in static if name not in roles])
+    static = options.setdefault("static", [name for name in per_subject if name not in roles])
     # Static features get a frame of their own, so that they are not repeated at every visit.
     apart = [name for name in dataset.data_vars if name in (listed(static) or []) and dataset[name].dims == (subject,)]
     frames = [dataset.drop_vars(apart).to_dataframe(dims), *([dataset[apart].to_dataframe()] if apart else [])]
@@ -53,7 +114,7 @@ def read_xarray(dataset: xr.Dataset, *, subject: str = "subject", time: str = "t
     alike = "|".join(MEANINGS[role].names for role in EXTRAS if not options.get(role))
     unused = [name for name in [*dataset.coords, *dims] if name not in roles and not re.fullmatch(alike, key(name))]
     frames = [_zoned(frame.reset_index().drop(columns=unused, errors="ignore"), dataset) for frame in frames]
-    return read_visits(frames, subject=subject, time=time, **options)
+    return read_visits(frames, **options)
 
 
 def _stated(dataset: xr.Dataset, subject: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from numpy.typing import NDArray
 
-from irregular_data.readers.table import Table, to_arrow
+from irregular_data.parsing.table import Table, to_arrow
 
 
 def during(episodes: pd.DataFrame, person: NDArray[Any], time: Float[np.ndarray, " rows"]) -> NDArray[Any]:

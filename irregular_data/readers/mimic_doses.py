@@ -8,10 +8,10 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 
 from irregular_data.clock import SECONDS
+from irregular_data.parsing.numbers import numbers
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table, texts
 from irregular_data.readers.exposures import trust_ids
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.numbers import numbers
-from irregular_data.readers.table import Table, texts
 
 GIVEN = {"time": "starttime", "end": "endtime", "item": "itemid", "person": "subject_id", "subject": "stay_id"}
 MICROGRAMS = {"ng": 1e-3, "mcg": 1, "mg": 1e3, "grams": 1e6}
@@ -20,29 +20,29 @@ MINUTES = {"min": 1, "hour": 60}
 TOLERANCE = 0.1  # Of an amount against its rate. In the demo the two agree to rounding.
 
 
-def doses(table: Table, names: dict[str, dict[str, str]], intake: Intake) -> Iterator[Table]:
+def doses(table: Table, names: dict[str, dict[str, str]], parser: TableParser) -> Iterator[Table]:
     """`names` maps "bolus" and "rate" to the name of each item that is read as one."""
-    table = intake.keep(table, texts(table["statusdescription"]) != "Rewritten", "rewritten orders")
-    table = intake.keep(table, texts(table["component"]) != "Mixed solution", "fluids that carry a drug")
-    trust_ids(table, intake, "order", "item")
+    table = parser.keep(table, texts(table["statusdescription"]) != "Rewritten", "rewritten orders")
+    table = parser.keep(table, texts(table["component"]) != "Mixed solution", "fluids that carry a drug")
+    trust_ids(table, parser, "order", "item")
     pushed = np.isin(texts(table["category"]), ["Bolus", "Drug Push"])
-    boluses = intake.named(table.where(pushed), "item", names["bolus"].get, "boluses of a drug read as a rate")
-    rates = intake.named(table.where(~pushed), "item", names["rate"].get, "infusions of a drug read as a bolus")
-    for rows in boluses.with_columns(value=boluses["amount"], unit=boluses["amountuom"]), _rates(rates, intake):
+    boluses = parser.named(table.where(pushed), "item", names["bolus"].get, "boluses of a drug read as a rate")
+    rates = parser.named(table.where(~pushed), "item", names["rate"].get, "infusions of a drug read as a bolus")
+    for rows in boluses.with_columns(value=boluses["amount"], unit=boluses["amountuom"]), _rates(rates, parser):
         yield rows.only(*GIVEN, "variable", "value", "unit")
 
 
-def _rates(table: Table, intake: Intake) -> Table:
-    options = intake.options
+def _rates(table: Table, parser: TableParser) -> Table:
+    options = parser.options
     rate, amount, weight = (numbers(table, name, options) for name in ("rate", "amount", "patientweight"))
     unit, amount_unit, uncharted = texts(table["rateuom"]), texts(table["amountuom"]), np.isnan(rate)
-    minutes = (intake.times.read(table, "end") - intake.times.read(table, "time")) * SECONDS[options.time_unit] / 60
+    minutes = (parser.times.read(table, "end") - parser.times.read(table, "time")) * SECONDS[options.time_unit] / 60
     weight, minutes = np.where(weight > 0, weight, np.nan), np.where(minutes > 0, minutes, np.nan)
     rate, unit = np.where(uncharted, 60 * amount / minutes, rate), np.where(uncharted, amount_unit + "/hour", unit)
 
     expected = rate * _factors(unit, weight, SIZES, 1) * minutes
     charted = amount * np.array([SIZES.get(one.lower(), np.nan) for one in amount_unit])
-    intake.audit["infusions whose amount is not their rate times their length"] += int(
+    parser.audit["infusions whose amount is not their rate times their length"] += int(
         (np.abs(charted - expected) > TOLERANCE * np.abs(expected)).sum()
     )
 

@@ -13,22 +13,38 @@ from jaxtyping import Bool
 from numpy.typing import NDArray
 
 from irregular_data import first_rows
-from irregular_data.cohort import Cohort, spans
-from irregular_data.errors import DataError, require_known
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError, lists_options, require_known
+from irregular_data.names import key, matches, spellings
+from irregular_data.parsing.numbers import cells, numbers, values_of, with_bounds
+from irregular_data.parsing.options import (
+    Censored,
+    Conversions,
+    DateOnly,
+    Decimal,
+    Hold,
+    Missing,
+    Names,
+    Options,
+    Outcomes,
+    Repeats,
+    Sheet,
+    Ties,
+    for_plain_table,
+)
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table, texts
+from irregular_data.ragged import spans
 from irregular_data.readers.assemble import assemble
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.names import key, matches, spellings
 from irregular_data.readers.nonmem_labels import Columns
 from irregular_data.readers.nonmem_records import Records
 from irregular_data.readers.nonmem_text import records
-from irregular_data.readers.numbers import cells, numbers, values_of, with_bounds
-from irregular_data.readers.options import Options, Outcomes, for_plain_table
-from irregular_data.readers.rows import changes
-from irregular_data.readers.table import Table, texts
+from irregular_data.rows import changes
 
 MAX_DOSES = 10_000_000
 
 
+@lists_options
 def read_nonmem(
     source: Any,
     *,
@@ -40,7 +56,24 @@ def read_nonmem(
     occasion: str = "OCC",
     steady_state: int | None = None,
     dialect: str | None = None,
-    **options: Any,
+    covariates: Names = None,
+    static: Names = None,
+    categorical: Names = None,
+    follow_up: Any = None,
+    units: Mapping[str, str] | None = None,
+    convert: Conversions | None = None,
+    ties: Ties | None = None,
+    repeats: Repeats | None = None,
+    date_only: DateOnly | None = None,
+    max_hold: Hold = None,
+    missing: Missing = None,
+    censored: Censored = None,
+    decimal: Decimal = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
+    encoding: str = Options.encoding,
+    sheet: Sheet = None,
+    ignore_columns: Names = None,
 ) -> Cohort:
     """Read a NONMEM or Monolix data set as the outcome `dv` and the treatment `dose`. Tied rows keep their order.
 
@@ -50,6 +83,7 @@ def read_nonmem(
 
     Args:
         source: A path or a frame.
+        time_unit: The unit of TIME.
         outcomes: The endpoints to forecast; the others become covariates. By default, all.
         treatments: The doses' names and kinds, where a file must match another that had more of them.
         columns: The items of $INPUT, such as "ID TIME CONC=DV IPRED=DROP", or a mapping from header to item.
@@ -57,15 +91,26 @@ def read_nonmem(
         occasion: The column whose change allows TIME to start again.
         steady_state: How many earlier doses stand for a steady-state (SS) row. Without it, such rows are refused.
         dialect: "nonmem" or "monolix", whose rules differ on the order of rows. By default, as the header shows.
-        **options: The options of `read_events`.
+        covariates, static: Columns to take as timed, or as static, whatever their rows show.
+        ties: The order of rows at one time. By default, "row_order".
+        categorical, follow_up, units, convert, repeats, date_only, max_hold, missing, censored, decimal, dayfirst,
+            time_format, encoding, sheet, ignore_columns: As in `read_events`.
+
+    Returns:
+        The cohort. Print it to see what was merged or left out.
+
+    Example:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"ID": 1, "TIME": [0, 2, 6], "AMT": [100, 0, 0], "DV": [None, 4.1, 2.3]})
+        >>> cdeite.read_nonmem(table).names("treatment")
+        ['dose']
     """
-    options = for_plain_table({"ties": "row_order"} | options)
-    chosen = Options.of(read_nonmem, outcomes=outcomes or "dv", treatments=treatments, time_unit=time_unit, **options)
+    chosen = Options.of(for_plain_table(locals()) | {"outcomes": outcomes or "dv"}, ties="row_order")
     if steady_state is not None and (not isinstance(steady_state, int) or steady_state < 1):
         raise DataError(f"steady_state={steady_state!r} must be a whole number of doses, at least 1.")
     require_known("dialect", dialect, ("nonmem", "monolix", None))
-    intake = Intake(chosen)
-    data = Records(*records(source, columns, ignore, occasion, intake), dialect, steady_state, intake)
+    parser = TableParser(chosen)
+    data = Records(*records(source, columns, ignore, occasion, parser), dialect, steady_state, parser)
     if treatments != {}:
         data.require_amounts()
 
@@ -78,14 +123,14 @@ def read_nonmem(
         if chosen.treatments.get(name) != kinds[name]:
             raise DataError(f"{doses.source} holds the {kinds[name]} {name!r}. Declare it so in treatments=.")
     features = list(_features(data, [*endpoints, *given]))
-    intake.declare(
+    parser.declare(
         replace(
             chosen,
             outcomes=chosen.outcomes if outcomes or not endpoints else endpoints,
             treatments=treatments or {name: kinds[name] for name in given},
         )
     )
-    cohort = assemble([*features, observations, doses], intake)
+    cohort = assemble([*features, observations, doses], parser)
     return replace(cohort, rules=cohort.rules | {first_rows.RULE: True})
 
 
@@ -96,13 +141,13 @@ def _names(data: Records, stem: Any, rows: Bool[np.ndarray, " rows"], *by: str) 
         if item in data.table and not suffix[rows].any():
             suffix = _codes(data, item)
     names = np.where(suffix == "", stem, stem + np.full(len(rows), "_", object) + suffix)
-    several = len(set(suffix[rows])) > 1 or set(names[rows]) & set(data.intake.options.declared)
+    several = len(set(suffix[rows])) > 1 or set(names[rows]) & set(data.parser.options.declared)
     return pa.array(names if several else np.broadcast_to(stem, len(rows)).astype(object), pa.string())
 
 
 def _codes(data: Records, item: str) -> NDArray[Any]:
     """A minus sign only turns a compartment off afterwards, and 0 is the default one, as an empty cell is."""
-    read = cells(data.table, item, data.intake.options)
+    read = cells(data.table, item, data.parser.options)
     found, which = np.unique(np.abs(read.number) if item == "CMT" else read.number, return_inverse=True)
     codes = np.array([f"{number:.15g}" for number in found], object)[which]
     codes = np.where(np.isnan(read.number), texts(data.table[item]), codes)
@@ -110,8 +155,8 @@ def _codes(data: Records, item: str) -> NDArray[Any]:
 
 
 def _observations(data: Records) -> Table:
-    table, number, observed, options = data.table, data.number, data.is_observed, data.intake.options
-    audit = data.intake.audit
+    table, number, observed, options = data.table, data.number, data.is_observed, data.parser.options
+    audit = data.parser.audit
     audit["DV values on rows that are no observation"] += int((data.has_value & ~observed).sum())
     audit["rows with neither a dose nor an observation"] += int((~data.has_value & ~observed & ~data.is_dose).sum())
     table.refuse(observed & ~np.isin(number["BLQ"], (0, 1)), "BLQ is {BLQ}. Mark values below the limit with 1.")
@@ -133,7 +178,7 @@ def _observations(data: Records) -> Table:
 
 
 def _doses(data: Records) -> Table:
-    table, dosed, intake = data.table, data.is_dose, data.intake
+    table, dosed, parser = data.table, data.is_dose, data.parser
     amount, rate, duration, more, gap, steady = (data.number[n] for n in ("AMT", "RATE", "DUR", "ADDL", "II", "SS"))
     rate = np.divide(amount, duration, out=rate.copy(), where=(duration > 0) & np.isin(rate, (0, -2)))
     earlier = np.where(dosed & (steady != 0), data.steady_state or 0, 0)
@@ -163,7 +208,7 @@ def _doses(data: Records) -> Table:
     )
 
     infused = rate > 0
-    mixed = (dosed & ~infused).any() or any(name.startswith("infusion") for name in intake.options.treatments)
+    mixed = (dosed & ~infused).any() or any(name.startswith("infusion") for name in parser.options.treatments)
     names = _names(data, np.where(infused & mixed, "infusion", "dose").astype(object), dosed, "ADM", "CMT")
     row = np.repeat(np.arange(len(table)), counts.astype(np.int64))
     repeat = spans(-earlier, counts.astype(np.int64))
@@ -175,20 +220,20 @@ def _doses(data: Records) -> Table:
     doses.refuse(np.isinf(time) | np.isinf(end), "the dose has no finite time. Check II and RATE.")
     position = np.where(repeat == 0, doses["position"].to_numpy(), 3 * len(table))
     doses = doses.with_times(time=time, end=end).with_columns(position=position)
-    intake.audit["doses added for ADDL and SS"] += int(np.count_nonzero(repeat))
-    return intake.keep(doses, (repeat <= 0) | (time < data.reset[row]), "ADDL doses that a reset cancels")
+    parser.audit["doses added for ADDL and SS"] += int(np.count_nonzero(repeat))
+    return parser.keep(doses, (repeat <= 0) | (time < data.reset[row]), "ADDL doses that a reset cancels")
 
 
 def _features(data: Records, taken: list[str]) -> Iterator[Table]:
     """A column is repeated on every row, so only its changes are events. Only a first row's value can be static."""
-    options, first, revealing = data.intake.options, changes(data.episode), data.labels.revealing
+    options, first, revealing = data.parser.options, changes(data.episode), data.labels.revealing
     time = np.where(first, data.starts, data.time)
     for column in data.labels.others:
         name = column.lower()
         if matches(name, taken) or re.fullmatch(r"(dv|dose|infusion)\d*", key(name)):
             name += "_column"
         if column in revealing and not matches(name, options.declared):
-            data.intake.audit[f"values of {column}, which would give away doses or outcomes"] += len(data.table)
+            data.parser.audit[f"values of {column}, which would give away doses or outcomes"] += len(data.table)
             continue
         events = data.events(0, variable=name, value=data.table[f"={column}"]).with_times(time=time)
         value = values_of(events, options)
@@ -207,4 +252,4 @@ def _features(data: Records, taken: list[str]) -> Iterator[Table]:
         if timed or not static:
             yield events.take(rows)
         else:
-            data.intake.audit["later values of a static feature"] += int((~first[rows]).sum())
+            data.parser.audit["later values of a static feature"] += int((~first[rows]).sum())

@@ -7,22 +7,22 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from irregular_data.errors import DataError
-from irregular_data.readers.intake import Intake
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table, labels, texts
 from irregular_data.readers.nonmem_labels import DATES
-from irregular_data.readers.table import Table, labels, texts
 
 LAST_20 = 50  # NM-TRAN's default: two-digit years up to this one are 20xx.
 
 
-def hours(table: Table, item: str, person: Int[np.ndarray, " rows"], intake: Intake) -> Float[np.ndarray, " rows"]:
+def hours(table: Table, item: str, person: Int[np.ndarray, " rows"], parser: TableParser) -> Float[np.ndarray, " rows"]:
     """`person` numbers the records, each of which starts at 0."""
-    clock, codes, words = intake.times.read(table, "time"), *labels(table[item])
-    if intake.times.clock.unit != "hour" or intake.times.clock.dated:
+    clock, codes, words = parser.times.read(table, "time"), *labels(table[item])
+    if parser.times.clock.unit != "hour" or parser.times.clock.dated:
         raise DataError(
             f"{table.source} has the column {item}, which makes TIME the hour of the day. Give time_unit='hour', or, "
             f"if TIME is whole without it, columns={{'{item}': 'DROP'}}."
         )
-    order = "dmy" if intake.options.dayfirst and item == "DATE" else DATES[item]
+    order = "dmy" if parser.options.dayfirst and item == "DATE" else DATES[item]
     day = np.array([_day(word, order) for word in words])[codes]
     table.refuse(
         np.isnan(day),

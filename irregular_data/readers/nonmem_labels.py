@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from irregular_data.errors import DataError, require_known
-from irregular_data.readers.names import key, matches
+from irregular_data.names import key, matches
 
 Columns = str | Sequence[str] | Mapping[str, str] | None
 

@@ -10,29 +10,29 @@ import pandas as pd
 from jaxtyping import Bool
 
 from irregular_data.errors import DataError
-from irregular_data.readers.ids import id_texts
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.names import key
+from irregular_data.names import key
+from irregular_data.parsing.ids import id_texts
+from irregular_data.parsing.numbers import cells, marks, numbers
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table, texts
+from irregular_data.parsing.times import Times
 from irregular_data.readers.nonmem_dates import hours
 from irregular_data.readers.nonmem_labels import DATES, NUMBERS, Labels
-from irregular_data.readers.numbers import cells, marks, numbers
-from irregular_data.readers.rows import changes
-from irregular_data.readers.table import Table, texts
-from irregular_data.readers.times import Times
+from irregular_data.rows import changes
 
 
 class Records:
     def __init__(
-        self, table: Table, labels: Labels, dialect: str | None, steady_state: int | None, intake: Intake
+        self, table: Table, labels: Labels, dialect: str | None, steady_state: int | None, parser: TableParser
     ) -> None:
-        self.labels, self.steady_state, self.intake = labels, steady_state, intake
+        self.labels, self.steady_state, self.parser = labels, steady_state, parser
         self.dialect = dialect or ("monolix" if labels.are_monolix else None)
-        options = intake.options
+        options = parser.options
         marks(table)
         table = table.without_blank_rows()
-        table = intake.keep(table, ~(numbers(table, "IGNORED LINE", options) > 0), "rows marked as comments")
+        table = parser.keep(table, ~(numbers(table, "IGNORED LINE", options) > 0), "rows marked as comments")
         self.table = self._timed(table)
-        self.time = intake.times.read(self.table, "time")
+        self.time = parser.times.read(self.table, "time")
         self.number = {name: np.nan_to_num(numbers(self.table, name, options)) for name in NUMBERS if name != "II"}
         self.number["II"] = np.nan_to_num(Times(options).read(self.table, "II"))  # A null is 0, and II may be 12:00.
         value = cells(self.table, "DV", options)
@@ -54,7 +54,7 @@ class Records:
                 "a DV of 0. Read the model's data set. If there are no doses, give treatments={}."
             )
         for name in self.labels.others if "AMT" not in self.table else ():
-            given = np.nan_to_num(cells(self.table, f"={name}", self.intake.options).number) > 0
+            given = np.nan_to_num(cells(self.table, f"={name}", self.parser.options).number) > 0
             apart = given.any() and self.has_value.any() and not (given & self.has_value).any()
             if apart or re.search("amt|amount|dos[ei]", key(name)):
                 raise DataError(
@@ -64,7 +64,7 @@ class Records:
 
     def _timed(self, table: Table) -> Table:
         """With TIME on the cohort's clock, and in the order of events."""
-        time, is_date = self.intake.times.parse(table, "time")
+        time, is_date = self.parser.times.parse(table, "time")
         table = table.with_columns(**{"time is a date": is_date})
         table.refuse(np.isnan(time), "TIME is empty. If the row is a comment, give its first character as ignore=.")
         person = pd.factorize(id_texts(table, "subject"))[0]
@@ -72,11 +72,11 @@ class Records:
             order = person.argsort(kind="stable")
             table, time, person = table.take(order), time[order], person[order]
         for item in [item for item in DATES if item in table][:1]:
-            time = hours(table, item, changes(person).cumsum() - 1, self.intake)
+            time = hours(table, item, changes(person).cumsum() - 1, self.parser)
         table = table.with_times(time=time)
         if self.dialect != "monolix":
             return table
-        resets = np.isin(numbers(table, "EVID", self.intake.options), (3, 4))
+        resets = np.isin(numbers(table, "EVID", self.parser.options), (3, 4))
         return table.take(np.lexsort((time, (changes(person) | _new_occasion(table) | resets).cumsum())))
 
     def _dose_rows(self) -> Bool[np.ndarray, " rows"]:
@@ -94,7 +94,7 @@ class Records:
         dosed = np.isin(evid, (1, 4)) | ((evid % 100 == 1) & (evid > 0) & (evid < 10_000))
         table.refuse(~dosed & ~np.isin(evid, (0, 2, 3)), "EVID is {EVID}. Use NONMEM's codes, 0 to 4.")
         table.refuse(
-            dosed & np.isnan(numbers(table, "AMT", self.intake.options)) & (self.number["RATE"] == 0),
+            dosed & np.isnan(numbers(table, "AMT", self.parser.options)) & (self.number["RATE"] == 0),
             "EVID is {EVID}, but there is no AMT. Give the amount, or 0 for a placebo. If another column holds it, "
             "give columns={{'its name': 'AMT'}}.",
         )
@@ -103,7 +103,7 @@ class Records:
             stray & (not nominal and self.dialect != "monolix"),
             "AMT is {AMT}, but EVID is {EVID}. A dose has EVID 1 or 4.",
         )
-        self.intake.audit["amounts on rows that are no dose"] += int(stray.sum())
+        self.parser.audit["amounts on rows that are no dose"] += int(stray.sum())
         return dosed
 
     def _observed_rows(self) -> Bool[np.ndarray, " rows"]:
@@ -127,7 +127,7 @@ class Records:
         table.refuse(
             falls & ~new,
             lambda row: (
-                f"TIME falls to {self.intake.times.clock.labels(time[row])}. Sort the rows, mark a reset with EVID 3 "
+                f"TIME falls to {self.parser.times.clock.labels(time[row])}. Sort the rows, mark a reset with EVID 3 "
                 "or 4, or name the column of occasions with occasion=."
             ),
         )
@@ -146,7 +146,7 @@ class Records:
         self.reset = np.append(np.where(arrives | falls, np.inf, time)[new], np.inf)[self.episode]
         number = pd.Series(new).groupby(person).cumsum().to_numpy()
         if (number > 1).any():
-            self.intake.audit["episodes that follow another with the same ID"] += int((new & (number > 1)).sum())
+            self.parser.audit["episodes that follow another with the same ID"] += int((new & (number > 1)).sum())
             self.table = table.with_columns(person=person, subject=person + "/" + number.astype(str).astype(object))
 
 

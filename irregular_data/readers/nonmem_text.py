@@ -14,13 +14,13 @@ import pyarrow as pa
 from jaxtyping import Bool
 
 from irregular_data.errors import DataError
-from irregular_data.readers.columns import Wanted
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.names import key
+from irregular_data.names import key
+from irregular_data.parsing.columns import Wanted
+from irregular_data.parsing.numbers import MISSING
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.sources import readable, whole
+from irregular_data.parsing.table import Table, distinct, fit, trimmed
 from irregular_data.readers.nonmem_labels import ITEMS, Columns, Labels
-from irregular_data.readers.numbers import MISSING
-from irregular_data.readers.sources import readable, whole
-from irregular_data.readers.table import Table, distinct, fit, trimmed
 
 BINARY = (".parquet", ".pq", ".xlsx", ".xlsm", ".sas7bdat", ".xpt", ".sav")  # A .dta is NONMEM's text, not Stata's.
 MOST_ABOVE = 1000  # Lines above the header.
@@ -34,20 +34,20 @@ class _EveryColumn(Wanted):
         return {f"{index}={name}": index for index, name in enumerate(header)}
 
 
-def records(source: Any, columns: Columns, ignore: str, occasion: str, intake: Intake) -> tuple[Table, Labels]:
+def records(source: Any, columns: Columns, ignore: str, occasion: str, parser: TableParser) -> tuple[Table, Labels]:
     """The rows that are no comment. Data items go by their labels, and other columns by their names after "="."""
     if not isinstance(ignore, str) or len(ignore) != 1:
         raise DataError(f"ignore={ignore!r} must be one character. To filter rows by value, pass a filtered frame.")
     columns = columns.replace(",", " ").split() if isinstance(columns, str) else columns
     marks = "#" + ("A-Za-z@" if ignore == "@" else re.escape(ignore))
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() not in BINARY:
-        table = _text(source, columns, marks, intake)
+        table = _text(source, columns, marks, parser)
     else:
-        table = whole(source, _EveryColumn({name: name for name in ("ID", "TIME")}), intake.options)
+        table = whole(source, _EveryColumn({name: name for name in ("ID", "TIME")}), parser.options)
     header = [name.partition("=")[2] for name in table.columns]
     if header != [str(index) for index in range(len(header))] and _is_record(" ".join(header)):
         raise DataError(f"{table.source} has the record {header[:30]} for a header. Add a row of names above it.")
-    labels = Labels(header, columns, occasion, intake.options.ignore_columns, table.source)
+    labels = Labels(header, columns, occasion, parser.options.ignore_columns, table.source)
     cells = [*table.columns.values(), *[pa.nulls(len(table), pa.string())] * len(labels.names)]
 
     # A column called C is the custom for marking rows to skip, as is a C in a first column that holds nothing else.
@@ -62,7 +62,7 @@ def records(source: Any, columns: Columns, ignore: str, occasion: str, intake: I
     named = {{"ID": "subject", "TIME": "time"}.get(item, item): index for item, index in labels.items.items()}
     named |= {f"={name}": index for name, index in labels.others.items()}
     table = replace(table, columns={name: cells[index] for name, index in named.items()})
-    return intake.keep(table, ~skipped, COMMENTS), labels
+    return parser.keep(table, ~skipped, COMMENTS), labels
 
 
 def _spelt(column: pa.Array, pattern: str) -> Bool[np.ndarray, " rows"]:
@@ -70,10 +70,10 @@ def _spelt(column: pa.Array, pattern: str) -> Bool[np.ndarray, " rows"]:
     return fit(trimmed(values), pattern)[codes]
 
 
-def _text(source: Any, columns: Columns, marks: str, intake: Intake) -> Table:
+def _text(source: Any, columns: Columns, marks: str, parser: TableParser) -> Table:
     name, path = os.fspath(source), Path(source).expanduser()
     with readable(path, name), pa.input_stream(path) as stream:
-        lines = re.split(r"\r\n?|\n", stream.read().decode(intake.options.encoding).removeprefix("\ufeff"))
+        lines = re.split(r"\r\n?|\n", stream.read().decode(parser.options.encoding).removeprefix("\ufeff"))
     comment = re.compile(rf'[\s"]*[{marks}]')
     positional = isinstance(columns, Sequence)
     top = _header(lines, comment, positional)
@@ -82,7 +82,7 @@ def _text(source: Any, columns: Columns, marks: str, intake: Intake) -> Table:
     filled = {number: line for number, line in enumerate(lines[top + 1 :], 1) if line.strip(' \t,;"')}
     heading = set(lines[: top + 1])  # $TABLE repeats it every 900 rows.
     kept = {number: line for number, line in filled.items() if not comment.match(line) and line not in heading}
-    intake.audit[COMMENTS] += len(filled) - len(kept)
+    parser.audit[COMMENTS] += len(filled) - len(kept)
 
     title = lines[top].lstrip("#@ ") if top >= 0 else ""
     first = next(iter(kept.values()), title)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,18 +14,32 @@ from jaxtyping import Bool, Int
 
 from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError, require_known
+from irregular_data.errors import DataError, lists_options, require_known
+from irregular_data.names import unit_key
+from irregular_data.parsing.columns import Wanted
+from irregular_data.parsing.ids import id_texts
+from irregular_data.parsing.numbers import numbers, with_bounds
+from irregular_data.parsing.options import (
+    Censored,
+    Conversions,
+    Decimal,
+    Hold,
+    Missing,
+    Names,
+    Options,
+    Outcomes,
+    Repeats,
+    Sheet,
+    Ties,
+    listed,
+    names_by_code,
+)
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.table import Table, distinct, texts
 from irregular_data.readers.assemble import assemble
-from irregular_data.readers.columns import Wanted
 from irregular_data.readers.episodes import static_table
 from irregular_data.readers.exposures import Instants, days_later, highest, trust_ids
-from irregular_data.readers.ids import id_texts
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.names import unit_key
-from irregular_data.readers.numbers import numbers, with_bounds
 from irregular_data.readers.omop_database import Database
-from irregular_data.readers.options import Names, Options, Outcomes, listed, names_by_code
-from irregular_data.readers.table import Table, distinct, texts
 
 OPERATORS = {"4171756": "<", "4171754": "<=", "4172704": ">", "4171755": ">="}
 SEXES = {"8507": "M", "8532": "F"}
@@ -41,6 +55,7 @@ EXPOSURE = Wanted(
 )
 
 
+@lists_options
 def read_omop(
     source: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -52,23 +67,54 @@ def read_omop(
     occurrences: Names = None,
     daily: Names = None,
     unit: str | None = "unit_source_value",
-    **options: Any,
+    covariates: Names = None,
+    static: Names = None,
+    categorical: Names = None,
+    follow_up: Any = None,
+    units: Mapping[str, str] | None = None,
+    convert: Conversions | None = None,
+    ties: Ties | None = None,
+    repeats: Repeats | None = None,
+    date_only: Literal["midnight"] | None = None,
+    max_hold: Hold = None,
+    missing: Missing = None,
+    censored: Censored = None,
+    decimal: Decimal = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
+    encoding: str = Options.encoding,
+    sheet: Sheet = None,
+    ignore_columns: Names = None,
 ) -> Cohort:
     """Read measurements and drug exposures, with sex, year of birth and follow-up where their tables are there.
 
     Args:
         source: A folder of the tables, or a mapping from a table's name to its path or frame.
+        outcomes, time_unit: As in `read_events`.
         treatments: A "bolus" is `quantity` at the start. A "rate" is `quantity` spread over the exposure.
         concepts: Each name's concept ids. For a drug, a mapping from id to strength multiplies each `quantity`.
         episode: "visit_occurrence_id", "observation_period_id" or another column, whose values become the subjects.
         occurrences: Drugs whose quantity is not read. A bolus counts as 1, and a rate is 1 while any exposure runs.
         daily: Rates whose quantity is not read, since `concepts` maps each of their ids to the dose a day.
         unit: The column that spells a measurement's unit. None turns the check of units off.
-        **options: The options of `read_events`.
+        follow_up: A table, as in `read_events`. By default, from the observation periods or visits, and deaths.
+        date_only: "midnight" takes a measurement with only a date as known at 00:00. By default, where other rows
+            have a time of day, it is known only at the day's end.
+        covariates, static, categorical, units, convert, ties, repeats, max_hold, missing, censored, decimal,
+            dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
+
+    Returns:
+        The cohort. Print it to see what was merged or left out.
+
+    Example:
+        >>> import pandas as pd
+        >>> rows = {"person_id": 1, "measurement_concept_id": 1001, "value_as_number": [8.9, 7.6]}
+        >>> tables = {"measurement": pd.DataFrame(rows).assign(measurement_date=["2026-01-05", "2026-03-02"])}
+        >>> cdeite.read_omop(tables, outcomes=["hba1c"], concepts={"hba1c": [1001]}, time_unit="day")
+        Cohort of 1 subjects (1 persons) and 2 events, in days...
     """
-    options, date_only = {"repeats": "refuse"} | options, options.get("date_only")
     require_known("date_only", date_only, ("midnight", None))
-    chosen = Options.of(read_omop, outcomes=outcomes, treatments=treatments, time_unit=time_unit, **options)
+    chosen = Options.of(locals(), repeats="refuse")
     for name in [*chosen.kinds, *(chosen.covariates or [])]:
         require_known("name in concepts:", name, concepts)
     for name, kind in chosen.treatments.items():
@@ -77,35 +123,35 @@ def read_omop(
         {name: concepts[name] for name in chosen.treatments}, listed(occurrences) or [], listed(daily) or [], chosen
     )
     measured = {name: ids for name, ids in concepts.items() if name not in chosen.treatments}
-    intake = Intake(chosen)
-    return assemble(_events(Database(source, episode, intake), measured, drugs, unit, date_only), intake)
+    parser = TableParser(chosen)
+    return assemble(_events(Database(source, episode, parser), measured, drugs, unit, date_only), parser)
 
 
 def _events(
     database: Database, measured: Mapping[str, Any], drugs: _Drugs, unit: str | None, date_only: str | None
 ) -> Iterator[Table]:
-    intake = database.intake
+    parser = database.parser
     units = {"unit": unit, "unit_id": "unit_concept_id"} if unit else {}
-    rows = [_measurements(database.rows("measurement", MEASUREMENT, units, names_by_code(measured)), intake.options)]
+    rows = [_measurements(database.rows("measurement", MEASUREMENT, units, names_by_code(measured)), parser.options)]
     if drugs.concepts:
         units = {"unit": "dose_unit_source_value"} if unit else {}
         rows.append(database.rows("drug_exposure", EXPOSURE, units, names_by_code(drugs.concepts)))
-        trust_ids(rows[-1], intake, "drug_exposure_id")
+        trust_ids(rows[-1], parser, "drug_exposure_id")
     database.follow_up()
 
     # Where there are only dates, a day's measurements come before its doses. Among times, they may be of any hour.
     measurements, *exposures = rows
     timed = any(not table.filled("day_end").all() for table in rows)
     if timed and not date_only and measurements.filled("day_end").any():
-        measurements = measurements.with_times(reported=intake.times.read(measurements, "day_end"))
-        intake.audit["measurements with no time of day, known at its end"] += int(measurements.filled("day_end").sum())
+        measurements = measurements.with_times(reported=parser.times.read(measurements, "day_end"))
+        parser.audit["measurements with no time of day, known at its end"] += int(measurements.filled("day_end").sum())
     yield measurements
     for table in exposures:
         yield from drugs.doses(table, database)
 
     if people := database.table("person", PERSON):
         sex = [SEXES.get(concept) for concept in id_texts(people, "sex")]
-        known = {"sex": sex, "year_of_birth": numbers(people, "born", intake.options)}
+        known = {"sex": sex, "year_of_birth": numbers(people, "born", parser.options)}
         pairs = (_distinct_rows(table, "subject", "person")[0] for table in rows)
         members = [pd.DataFrame({role: id_texts(table, role) for role in ("subject", "person")}) for table in pairs]
         episodes = pd.concat(members).drop_duplicates().join(pd.DataFrame(known, id_texts(people, "id")), on="person")
@@ -190,14 +236,14 @@ class _Drugs:
         level = is_rate & (counted | stated)
         yield table.where(~level)
         if level.any():
-            yield highest(table.where(level), database.intake)
+            yield highest(table.where(level), database.parser)
 
     def _extent(
         self, table: Table, is_rate: Bool[np.ndarray, " rows"], database: Database
     ) -> tuple[Instants, Instants]:
         """When each exposure ends, and the time that its quantity is meant to last."""
-        options, intake = self.options, database.intake
-        start, clock = intake.times.read(table, "time"), intake.times.clock
+        options, parser = self.options, database.parser
+        start, clock = parser.times.read(table, "time"), parser.times.clock
         end, day_end = database.when(table, "end")
         # A timed exposure that runs into the next midnight is taken at its word.
         exact = table.filled("end") & ~table.filled("day_end") & (start < end) & (end <= days_later(start, 1, clock))
@@ -212,5 +258,5 @@ class _Drugs:
         # The daily dose is neither raised by stopping early nor lowered by refills.
         refilled = numbers(table, "refills", options) > 0
         by_supply = is_rate & whole_days & (end > start) & ((supplied > end) | (refilled & (supplied < end)))
-        intake.audit["exposures whose rate is by days_supply, which their dates differ from"] += int(by_supply.sum())
+        parser.audit["exposures whose rate is by days_supply, which their dates differ from"] += int(by_supply.sum())
         return end, np.where(by_supply, supplied, end) - start

@@ -12,42 +12,44 @@ import pandas as pd
 import pyarrow as pa
 
 from irregular_data.errors import DataError
+from irregular_data.parsing.columns import Wanted
+from irregular_data.parsing.ids import id_texts
+from irregular_data.parsing.parser import TableParser
+from irregular_data.parsing.sources import joined, locate, tables, whole
+from irregular_data.parsing.table import Table, distinct, fit, trimmed
+from irregular_data.parsing.times import Times
 from irregular_data.readers.codes import with_codes
-from irregular_data.readers.columns import Wanted
 from irregular_data.readers.episodes import as_table, during
 from irregular_data.readers.exposures import Instants, days_later
-from irregular_data.readers.ids import id_texts
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.sources import joined, locate, tables, whole
-from irregular_data.readers.table import Table, distinct, fit, trimmed
-from irregular_data.readers.times import Times
 
 PERIOD = "observation_period_id"
 LOCAL_MIDNIGHT = r".*[T ]00:00(?::00(?:\.0*)?)? ?[+-].*"
 
 
 class Database:
-    def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any], episode: str | None, intake: Intake) -> None:
-        self.source, self.episode, self.intake = source, episode and episode.lower(), intake
-        self._dates = Times(intake.options)  # Apart from the datetimes, which may have a zone.
+    def __init__(
+        self, source: str | os.PathLike[str] | Mapping[str, Any], episode: str | None, parser: TableParser
+    ) -> None:
+        self.source, self.episode, self.parser = source, episode and episode.lower(), parser
+        self._dates = Times(parser.options)  # Apart from the datetimes, which may have a zone.
         self.episodes = self._episodes()
 
     def table(self, name: str, wanted: Wanted) -> Table | None:
         """A table that need not be there."""
         found = self._find(name)
-        return None if found is None else whole(found, wanted, self.intake.options)
+        return None if found is None else whole(found, wanted, self.parser.options)
 
     def rows(self, name: str, wanted: Wanted, more: Mapping[str, str], names: Mapping[str, str]) -> Table:
         """The rows of these concepts, with their subject, their time and, if that is only a date, its `day_end`."""
-        intake, found = self.intake, self._find(name)
+        parser, found = self.parser, self._find(name)
         if found is None:
             raise DataError(
                 f"There is no {name} table. Give a folder with {name}.csv or .parquet, or a mapping with it."
             )
         ids = {"person": "person_id"} | ({} if self.episode == PERIOD else {"subject": self.episode or "person_id"})
         parts = []
-        for table in tables(found, Wanted({**ids, **wanted.required}, {**wanted.optional, **more}), intake.options):
-            parts.append(intake.named(with_codes(table, "concept", intake.options), "concept", names.get))
+        for table in tables(found, Wanted({**ids, **wanted.required}, {**wanted.optional, **more}), parser.options):
+            parts.append(parser.named(with_codes(table, "concept", parser.options), "concept", names.get))
         table = joined(parts)
         time, day_end = self.when(table, "time")
         table.refuse(np.isnan(time), "{variable!r} has no date. Add it, or remove the row.")
@@ -59,11 +61,11 @@ class Database:
             spans = self.episodes.assign(stop=np.nextafter(self.episodes["stop"], -np.inf))
             subject = np.where(subject == "", during(spans, id_texts(table, "person"), time), subject)
         table = table.with_columns(subject=pa.array(subject, pa.string()))
-        return intake.keep(table, subject != "", "rows outside every episode")
+        return parser.keep(table, subject != "", "rows outside every episode")
 
     def when(self, table: Table, column: str) -> tuple[Instants, Instants]:
         """The datetime, or else the date; and the end of that day where no time of day is known."""
-        times = self.intake.times
+        times = self.parser.times
         time = times.read(table, column)
         dated = np.isnan(time) & table.filled(f"{column}_date")
         time = time.copy()
@@ -79,22 +81,22 @@ class Database:
         return time, np.where(unknown, days_later(time, 1, times.clock), np.nan)
 
     def follow_up(self) -> None:
-        """Settle the clock, and each subject's start, stop and reason. Call it once the events' times are read."""
-        intake, spans = self.intake, self.episodes
+        """Fix the clock, and each subject's start, stop and reason. Call it once the events' times are read."""
+        parser, spans = self.parser, self.episodes
         wanted = Wanted({"person": "person_id", "time_date": "death_date"}, {"time": "death_datetime"})
-        deaths = self.table("death", wanted) if intake.options.follow_up is None else None
+        deaths = self.table("death", wanted) if parser.options.follow_up is None else None
         died = pd.DataFrame(columns=["earliest", "latest"], dtype=float)
         if deaths:
             time, day_end = self.when(deaths, "time")
             died = pd.DataFrame({"earliest": time, "latest": np.fmax(time, day_end)})
             died = died.groupby(id_texts(deaths, "person")).min()
-        if not intake.times.clock.dated:
-            intake.times.keep_to(self._dates.clock, "the tables have dates")
+        if not parser.times.clock.dated:
+            parser.times.keep_to(self._dates.clock, "the tables have dates")
 
         if spans is None:
             spans = pd.DataFrame(columns=["subject", "person", "start", "stop"]).astype({"start": float, "stop": float})
         if self.episode is None:
-            intake.audit["gaps between a person's observation periods"] += int(spans["person"].duplicated().sum())
+            parser.audit["gaps between a person's observation periods"] += int(spans["person"].duplicated().sum())
             spans = spans.groupby("person").agg({"start": "min", "stop": "max"})
             spans = spans.reindex(spans.index.union(died.index)).rename_axis("person").reset_index()
             spans["subject"] = spans["person"]
@@ -102,11 +104,11 @@ class Database:
         # Counting deaths that came to light after follow-up, but not the survival of the others, would raise risks.
         late = (spans["earliest"] >= spans["stop"]) & (spans["latest"] > spans["stop"])
         dies = spans["earliest"].notna() & ~late & ~(spans["latest"] < spans["start"])
-        intake.audit["deaths outside follow-up"] += len(died) - spans["person"][dies].nunique()
+        parser.audit["deaths outside follow-up"] += len(died) - spans["person"][dies].nunique()
         spans["stop"] = np.fmin(spans["stop"], spans["latest"].where(dies))
         spans["reason"] = np.where(dies, "death", "")
-        if intake.options.follow_up is None and len(spans):
-            intake.options.follow_up = as_table(spans[["subject", "start", "stop", "reason"]], "the follow-up")
+        if parser.options.follow_up is None and len(spans):
+            parser.options.follow_up = as_table(spans[["subject", "start", "stop", "reason"]], "the follow-up")
 
     def _find(self, name: str) -> Any:
         if isinstance(self.source, Mapping):

@@ -6,17 +6,32 @@ from typing import Any
 import numpy as np
 
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError
+from irregular_data.errors import DataError, lists_options
+from irregular_data.names import key
+from irregular_data.parsing.columns import Wanted, record_columns
+from irregular_data.parsing.numbers import marks
+from irregular_data.parsing.options import (
+    Censored,
+    Conversions,
+    DateOnly,
+    Decimal,
+    Hold,
+    Missing,
+    Names,
+    Options,
+    Outcomes,
+    Repeats,
+    Sheet,
+    Ties,
+    for_plain_table,
+)
+from irregular_data.parsing.parser import NOT_ASKED, TableParser
+from irregular_data.parsing.sources import tables
+from irregular_data.parsing.table import Table
 from irregular_data.readers.assemble import assemble
-from irregular_data.readers.columns import Wanted, record_columns
-from irregular_data.readers.intake import NOT_ASKED, Intake
-from irregular_data.readers.names import key
-from irregular_data.readers.numbers import marks
-from irregular_data.readers.options import Names, Options, Outcomes, for_plain_table
-from irregular_data.readers.sources import tables
-from irregular_data.readers.table import Table
 
 
+@lists_options
 def read_visits(
     source: Any,
     *,
@@ -30,30 +45,61 @@ def read_visits(
     end: str | None = None,
     reported: str | None = None,
     person: str | None = None,
-    **options: Any,
+    categorical: Names = None,
+    follow_up: Any = None,
+    units: Mapping[str, str] | None = None,
+    convert: Conversions | None = None,
+    ties: Ties | None = None,
+    repeats: Repeats | None = None,
+    date_only: DateOnly | None = None,
+    max_hold: Hold = None,
+    missing: Missing = None,
+    censored: Censored = None,
+    decimal: Decimal = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
+    encoding: str = Options.encoding,
+    sheet: Sheet = None,
+    ignore_columns: Names = None,
 ) -> Cohort:
     """Read a table with one row per visit and a column per variable. An empty cell is no event.
 
-    `static` names the columns that hold one value per subject. Every other column is a covariate,
-    unless `covariates` lists those to keep. `end` is when the row's rates stop, and a column such as
-    `fluid_unit` holds each row's unit of `fluid`. The other arguments are those of `read_events`.
+    A column such as `fluid_unit` holds each row's unit of `fluid`.
+
+    Args:
+        source, outcomes, treatments, time_unit: As in `read_events`. Every declared name must be a column.
+        subject, time: The columns that say who and when.
+        covariates: The other timed columns to keep. By default, all.
+        static: The columns that hold one value per subject.
+        end: The column that says when the row's rates stop.
+        reported, person: Further columns, as in `read_events`.
+        categorical, follow_up, units, convert, ties, repeats, date_only, max_hold, missing, censored, decimal,
+            dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
+
+    Returns:
+        The cohort. Print it to see what was merged or left out.
+
+    Example:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"subject": 1, "time": [0, 42], "marker": [11.2, 9.8], "steroid": [20, None]})
+        >>> cdeite.read_visits(table, outcomes=["marker"], treatments={"steroid": "rate"}, time_unit="day")
+        Cohort of 1 subjects and 3 events, in days...
     """
-    roles = {"outcomes": outcomes, "treatments": treatments, "covariates": covariates, "static": static}
-    chosen = Options.of(read_visits, time_unit=time_unit, **roles, **for_plain_table(options))
+    chosen = Options.of(for_plain_table(locals()))
     declared = {f"={name}": name for name in chosen.declared}
     wanted = Wanted({"subject": subject}, somewhere={"time": time} | declared, others=True, units=True)
     wanted = record_columns(wanted, chosen, end=end, reported=reported, person=person)
-    intake = Intake(chosen, subject)
-    cohort = assemble(_melted(tables(source, wanted, chosen), intake), intake)
-    intake.catalogue.refuse_stray_rows()
-    if options.get("ties") is None:
-        _refuse_final_outcomes(cohort, intake.source)
+    parser = TableParser(chosen, subject)
+    cohort = assemble(_melted(tables(source, wanted, chosen), parser), parser)
+    parser.catalogue.refuse_stray_rows()
+    if ties is None:
+        _refuse_final_outcomes(cohort, parser.source)
     return cohort
 
 
-def _melted(visits: Iterable[Table], intake: Intake) -> Iterator[Table]:
+def _melted(visits: Iterable[Table], parser: TableParser) -> Iterator[Table]:
     """A table of events for each column whose name starts with "="."""
-    options, count = intake.options, 0
+    options, count = parser.options, 0
     for table in visits:
         marks(table)  # One column's numbers may show how to read another's.
         names = [name[1:] for name in table.columns if name.startswith("=")]
@@ -61,7 +107,7 @@ def _melted(visits: Iterable[Table], intake: Intake) -> Iterator[Table]:
         used = np.any(list(filled.values()), axis=0)
         shared = table.only("subject", "time", "end", "reported", "person")
         time, is_date = np.full(len(table), np.nan), np.zeros(len(table), bool)
-        time[used], is_date[used] = intake.times.parse(intake.keep(shared, used, "rows with no value"), "time")
+        time[used], is_date[used] = parser.times.parse(parser.keep(shared, used, "rows with no value"), "time")
         shared = shared.with_times(time=time).with_columns(**{"time is a date": is_date})
         position, count = 2 * (count + np.arange(len(table))), count + len(table)
         for name in names:
@@ -76,7 +122,7 @@ def _melted(visits: Iterable[Table], intake: Intake) -> Iterator[Table]:
             if name in (options.static or []):
                 yield events.with_times(time=np.full(len(events), np.nan))
             elif options.covariates is not None and name not in options.declared:
-                intake.audit[NOT_ASKED] += len(events)
+                parser.audit[NOT_ASKED] += len(events)
             elif "time" not in table:
                 raise DataError(f"{table.source} has no time column for {name!r}. Add one, or list it in static=.")
             else:

@@ -7,9 +7,9 @@ import pytest
 import cdeite
 from cdeite import DataError, Plan
 from cdeite.training.checkpoints import fingerprint
+from irregular_data.aggregation import Rows, aggregate
 from irregular_data.graph import Graph
 from irregular_data.neighbours import Neighbours
-from irregular_data.relay import Rows, relay
 from irregular_data.scaling import Scaling
 
 
@@ -68,12 +68,12 @@ def test_neighbours_arrive_as_weighted_means(cohort):
     assert found["neighbours' diet = low"] == [[1, 0.75], [3, 1]]
 
 
-def test_relayed_levels_match_a_matrix_product():
+def test_aggregated_levels_match_a_matrix_product():
     random, count = np.random.default_rng(0), 12
     source, target, time = np.unique(random.integers(count, size=(3, 150)), axis=1)
     graph = Graph.sorted(source, target, random.random(len(time)).round(1), time)
     sent = Rows.merged(Rows(random.integers(count, size=80), 12 * random.random(80), np.zeros(80), random.random(80)))
-    received = relay(graph, sent, np.array([True]), np.full(count, 2.0), np.full(count, 12.0))
+    received = aggregate(graph, sent, np.array([True]), np.full(count, 2.0), np.full(count, 12.0))
 
     def levels(rows, now):
         return np.array(

@@ -11,6 +11,7 @@ from irregular_data import export, storage
 from irregular_data.errors import DataError
 from irregular_data.files import atomic
 from irregular_data.readers import load_cohort, read_xarray
+from irregular_data.variables import Variable
 from tests.irregular_data.tables import assert_same, read
 
 TREATMENTS = {"pressor": "rate", "fluid": "bolus", "mode": "choice"}
@@ -42,6 +43,12 @@ def test_save_and_load(cohort, episodes, tmp_path):
         loaded = load_cohort(tmp_path / "saved")
         assert_same(loaded, one)
         assert loaded.audit == one.audit
+
+
+@pytest.mark.parametrize("key", ["relays", "aggregates"])
+def test_a_neighbours_mean_is_read_under_either_key(key):
+    saved = {"name": "neighbours' map", "role": "treatment", "kind": "rate", "categories": [], key: "outcome"}
+    assert Variable.from_dict(saved) == Variable("neighbours' map", "treatment", "rate", aggregates="outcome")
 
 
 def test_a_damaged_or_newer_file_is_refused(episodes, tmp_path, monkeypatch):

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from irregular_data.errors import DataError
+from irregular_data.parsing import sources
 from irregular_data.plan import Plan
-from irregular_data.readers import assemble, settle, sources
+from irregular_data.readers import assemble
 from tests.irregular_data.tables import assert_same, order, read, series
 
 
@@ -220,7 +221,7 @@ def test_a_lookalike_passes_once_it_is_declared():
 
 
 def test_endless_overlaps_are_refused(monkeypatch):
-    monkeypatch.setattr(settle, "MAX_OVERLAPS", 100)
+    monkeypatch.setattr("irregular_data.parsing.ties.MAX_OVERLAPS", 100)
     with pytest.raises(DataError, match="runs through 20 changes"):
         read([(1, start, "pressor", 1, 99) for start in range(20)], ["end"])
 

@@ -11,7 +11,8 @@ import pyreadstat
 import pytest
 
 from irregular_data.errors import DataError
-from irregular_data.readers import read_visits, sources
+from irregular_data.parsing import sources
+from irregular_data.readers import read_visits
 from tests.irregular_data.tables import assert_same, frame, read, series
 
 CLEAN = """subject,time,variable,value

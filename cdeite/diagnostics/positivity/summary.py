@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from cdeite.diagnostics.positivity.exposure import Drugs, Exposure, columns
+from cdeite.diagnostics.positivity.exposure import Drugs, Exposure
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision
-from solvers.compiling import compiled
+from irregular_data.last_values import last_values
 
 
 class Summary(NamedTuple):
@@ -39,9 +39,7 @@ class Summary(NamedTuple):
     ) -> Summary:
         """Records as they stood at these times. `inclusive` counts the treatments at those very times."""
         scaling = drugs.scaling
-        rows = _last_rows(columns(cohort), len(scaling.variables), owner, np.array(time, float))
-        latest, when = np.full((2, *rows.shape), np.nan)
-        latest[rows >= 0], when[rows >= 0] = cohort.value[rows[rows >= 0]], cohort.time[rows[rows >= 0]]
+        latest, when = last_values(cohort, owner, time)
         for index, scale in enumerate(scaling.scales):
             latest[:, index] = scale.apply(latest[:, index])
         measured = [variable.role != "treatment" for variable in scaling.variables]
@@ -57,20 +55,3 @@ class Summary(NamedTuple):
             column += feature.width
         exposure = drugs.expose(cohort, horizon, owner, time, inclusive=inclusive)
         return cls(exposure, latest, (time - began) / horizon, (time - heard) / horizon, static[owner], unseen[owner])
-
-
-@compiled
-def _last_rows(rows: tuple[np.ndarray, ...], variables: int, owner: np.ndarray, when: np.ndarray) -> np.ndarray:
-    """Each variable's last row at or before each query, or -1."""
-    offsets, time, variable, _ = rows
-    result = np.empty((len(owner), variables), np.int64)
-    row = 0
-    for query in range(len(owner)):
-        resume = query > 0 and owner[query] == owner[query - 1] and when[query] >= when[query - 1]
-        for index in range(variables):
-            result[query, index] = result[query - 1, index] if resume else -1
-        row = row if resume else offsets[owner[query]]
-        while row < offsets[owner[query] + 1] and time[row] <= when[query]:
-            result[query, variable[row]] = row
-            row += 1
-    return result

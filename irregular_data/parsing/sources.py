@@ -16,13 +16,13 @@ import pandas as pd
 import pyarrow as pa
 
 from irregular_data.errors import DataError
-from irregular_data.readers.columns import Wanted
-from irregular_data.readers.delimited import read_delimited
-from irregular_data.readers.names import key
-from irregular_data.readers.options import Options
-from irregular_data.readers.statistical import FORMATS, read_statistical
-from irregular_data.readers.table import HEADER_ROWS, Table, labels, to_arrow, trimmed
-from irregular_data.readers.workbooks import read_sheet
+from irregular_data.names import key
+from irregular_data.parsing.columns import Wanted
+from irregular_data.parsing.delimited import read_delimited
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.statistical import FORMATS, read_statistical
+from irregular_data.parsing.table import HEADER_ROWS, Table, labels, to_arrow, trimmed
+from irregular_data.parsing.workbooks import read_sheet
 
 BATCH_ROWS = 1 << 19
 WORKBOOKS = (".xlsx", ".xlsm")

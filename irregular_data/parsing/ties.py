@@ -1,4 +1,4 @@
-"""Put the rows of whole subjects in a cohort's order, merging those that share a time."""
+"""Resolve ties: put the rows of whole subjects in a cohort's order, and merge those that share a time."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from jaxtyping import Bool, Int
 from numpy.typing import NDArray
 
 from irregular_data.clock import Clock
-from irregular_data.cohort import spans
 from irregular_data.errors import DataError
-from irregular_data.readers.options import Options
-from irregular_data.readers.repeats import copied_boluses
-from irregular_data.readers.rows import Rows, changes, column, join, moments, select
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.repeats import copied_boluses
+from irregular_data.ragged import spans
+from irregular_data.rows import Rows, changes, column, join, moments, select
 from irregular_data.variables import TREATMENT_KINDS, Variable
 
 MAX_OVERLAPS = 20_000_000  # Pairs of an infusion and a change of rate during it, in one block of subjects.
@@ -23,7 +23,7 @@ DROPPED = "repeats of a dose, left out"
 
 
 @dataclass(frozen=True)
-class Settler:
+class TieResolver:
     source: str
     subjects: NDArray[Any]
     variables: tuple[Variable, ...]
@@ -32,7 +32,8 @@ class Settler:
     audit: Counter[str]
     ended: set[str] = field(default_factory=set)  # The rates that have had a row with an end.
 
-    def settle(self, rows: Rows) -> Rows:
+    def resolve(self, rows: Rows) -> Rows:
+        """The rows as events in order, with each rate as its total level. Raises if tied rows contradict."""
         ends = rows.pop("end", None)
         if "reported" in rows:  # A treatment acts when it is given, whenever it is charted.
             given = np.array([variable.role == "treatment" for variable in self.variables])[rows["variable"]]

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
-from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, distinct, fit, flags, texts, trimmed
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import Table, distinct, fit, flags, texts, trimmed
 
 MISSING = ["", ".", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "___"]  # "none" is a category.
 SPACES = r"[ '\x{2019}\x{a0}\x{202f}\x{2009}]"

@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from irregular_data.cohort import Cohort
-from irregular_data.errors import require_known
+from irregular_data.cohort_data import CohortData
 from irregular_data.graph import Graph
-from irregular_data.readers.columns import STOPS, WHEN, Meaning, Wanted
-from irregular_data.readers.ids import as_text, find
-from irregular_data.readers.numbers import cells
-from irregular_data.readers.options import FILE_OPTIONS, Options
-from irregular_data.readers.sources import whole
-from irregular_data.readers.times import Times
+from irregular_data.parsing.columns import STOPS, WHEN, Meaning, Wanted
+from irregular_data.parsing.ids import as_text, find
+from irregular_data.parsing.numbers import cells
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.sources import whole
+from irregular_data.parsing.times import Times
 
 COLUMNS = Wanted(
     {"source": "source", "target": "target"},
@@ -33,10 +32,7 @@ COLUMNS = Wanted(
 )
 
 
-def read_edges(edges: Any, cohort: Cohort, **given: Any) -> Graph:
-    for name in given:
-        require_known("option", name, FILE_OPTIONS)
-    options = Options.of(read_edges, outcomes=cohort.names("outcome"), time_unit=cohort.time_unit, **given)
+def read_edges(edges: Any, cohort: CohortData, options: Options) -> Graph:
     table = whole(edges, COLUMNS, options, "edges").without_blank_rows()
     source, target = (find(table, end, as_text(cohort.subjects)) for end in ("source", "target"))
     for end, found in (("source", source), ("target", target)):

@@ -1,13 +1,13 @@
-"""The options that every reader shares. docs/data.md describes them."""
+"""The options that every reader shares. `read_events` describes them."""
 
 from __future__ import annotations
 
-import inspect
+import datetime
 import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from irregular_data.clock import Clock
 from irregular_data.errors import DataError, require_known
@@ -15,9 +15,17 @@ from irregular_data.variables import OUTCOME_KINDS, TREATMENT_KINDS
 
 Outcomes = str | Iterable[str] | Mapping[str, str]
 Names = str | Iterable[str] | None
+Ties = Literal["measurements_first", "treatments_first", "row_order"]
+Repeats = Literal["refuse", "add", "drop"]
+DateOnly = Literal["measurements", "day", "midnight"]
+Censored = Literal["limit", "half", "omit", None]
+Decimal = Literal[".", ",", None]
+Conversions = Mapping[str, Mapping[str, float | Callable[[Any], Any] | None]]
+Hold = float | datetime.timedelta | Mapping[str, float | datetime.timedelta] | None
+Missing = str | float | Iterable[str | float] | None
+Sheet = str | int | list[str | int] | None
 
-TIES = ("measurements_first", "treatments_first", "row_order")
-# How any file is read. These apply to edges and streams too.
+# How any file is read. These apply to streams too.
 FILE_OPTIONS = ("missing", "decimal", "dayfirst", "time_format", "encoding", "sheet", "ignore_columns")
 # The defaults for a plain table. A format's own specification says what its repeats and dates mean.
 PLAIN_TABLE = {"repeats": "refuse", "date_only": "measurements"}
@@ -25,6 +33,8 @@ PLAIN_TABLE = {"repeats": "refuse", "date_only": "measurements"}
 
 @dataclass
 class Options:
+    """Checked options, with the defaults for those that a reader is given as None."""
+
     outcomes: Any  # Becomes a mapping from name to kind.
     treatments: Any
     time_unit: str
@@ -33,8 +43,8 @@ class Options:
     categorical: Any = ()
     follow_up: Any = None
     units: Mapping[str, str] = field(default_factory=dict)
-    convert: Mapping[str, Mapping[str, float | Callable[[Any], Any] | None]] = field(default_factory=dict)
-    ties: str = TIES[0]
+    convert: Conversions = field(default_factory=dict)
+    ties: str = "measurements_first"
     max_hold: Any = None  # Becomes a mapping from rate to duration.
     missing: Any = ()
     censored: str | None = None
@@ -42,21 +52,17 @@ class Options:
     dayfirst: bool | None = None
     time_format: str | None = None
     encoding: str = "utf-8"
-    sheet: str | int | list[str | int] | None = None
+    sheet: Sheet = None
     ignore_columns: Any = ()
     repeats: str = "add"
     date_only: str = "midnight"
 
     @classmethod
-    def of(cls, reader: Callable[..., Any], **given: Any) -> Options:
-        """Check what was passed to `reader`. An option given as None takes its default."""
-        own = [name for name in inspect.signature(reader).parameters if name != "options"]
-        for name in given:
-            if name not in cls.__dataclass_fields__:
-                require_known("option", name, list(dict.fromkeys([*own[1:], *cls.__dataclass_fields__])))
-        required = dict.fromkeys(["outcomes", "treatments", "time_unit"])
-        chosen: dict[str, Any] = required | {name: value for name, value in given.items() if value is not None}
-        return cls(**chosen)
+    def of(cls, arguments: Mapping[str, Any], **defaults: Any) -> Options:
+        """The options among a reader's `arguments`. One that is None takes the format's default, or else ours."""
+        given = {name: value for name in cls.__dataclass_fields__ if (value := arguments.get(name)) is not None}
+        required: dict[str, Any] = dict.fromkeys(["outcomes", "treatments", "time_unit"])
+        return cls(**required | defaults | given)
 
     def __post_init__(self) -> None:
         clock = Clock(self.time_unit)
@@ -79,12 +85,12 @@ class Options:
         for name in self.kinds.keys() & self.categorical:
             raise DataError(f"categorical= lists {name!r}, which has a kind already. List only covariates and static.")
 
-        require_known("ties", self.ties, TIES)
-        require_known("censored", self.censored, ("limit", "half", "omit", None))
-        require_known("decimal", self.decimal, (".", ",", None))
+        require_known("ties", self.ties, get_args(Ties))
+        require_known("censored", self.censored, get_args(Censored))
+        require_known("decimal", self.decimal, get_args(Decimal))
         require_known("dayfirst", self.dayfirst, (True, False, None))
-        require_known("repeats", self.repeats, ("refuse", "add", "drop"))
-        require_known("date_only", self.date_only, ("measurements", "day", "midnight"))
+        require_known("repeats", self.repeats, get_args(Repeats))
+        require_known("date_only", self.date_only, get_args(DateOnly))
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, TypeError):

@@ -13,8 +13,8 @@ from jaxtyping import Int
 from numpy.typing import NDArray
 
 from irregular_data.errors import DataError
-from irregular_data.readers.numbers import MISSING
-from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
+from irregular_data.parsing.numbers import MISSING
+from irregular_data.parsing.table import Table, distinct, fit, flags, trimmed
 
 SCIENTIFIC = r"-?\d(?:[.,]\d+)?[eE]\+\d+"
 TOTAL = r"(?i)(?:(?:.* |sub-?)?totals?|total [a-z (].*|sum|mean|average|median|gesamt|summe)\W*"

@@ -15,9 +15,9 @@ from jaxtyping import Bool, Float, Int
 
 from irregular_data.clock import SECONDS, Clock
 from irregular_data.errors import DataError
-from irregular_data.readers.numbers import cells
-from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, distinct, fit, flags, trimmed
+from irregular_data.parsing.numbers import cells
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import Table, distinct, fit, flags, trimmed
 
 ELAPSED = r"-?(?:\d+ days?,? \+?)?\d+:[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
 ZONED = r".*\d:?\d\d(?:[.,]\d+)?\s*(?:[AaPp][Mm]\s*)?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)"

@@ -16,9 +16,9 @@ import pyarrow as pa
 from jaxtyping import Bool
 
 from irregular_data.errors import DataError
-from irregular_data.readers.names import key, lookalike, matches, unit_key
-from irregular_data.readers.options import Options
-from irregular_data.readers.table import Table, distinct, fit, texts, trimmed
+from irregular_data.names import key, lookalike, matches, unit_key
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import Table, distinct, fit, texts, trimmed
 
 WHEN = r"(?:t|time|date|datetime|timestamp|at|dt|dtc|dtm|dttm|ts|h|hours?|days?|weeks?|min|minutes?)?"
 STOPS = rf"(?:infusion|drug|dose|rate|rx)?{WHEN}(?:ends?|ended|ending|stops?|stopped|finish(?:ed)?|until){WHEN}"

@@ -5,23 +5,23 @@ from collections import defaultdict
 import numpy as np
 
 from irregular_data.errors import DataError
-from irregular_data.readers.intake import Intake
-from irregular_data.readers.rows import column
+from irregular_data.parsing.parser import TableParser
+from irregular_data.rows import column
 
 
-def place_dates(intake: Intake) -> None:
+def place_dates(parser: TableParser) -> None:
     """Once every row is in, move what is known only by its day to the day's end, so no forecast sees it early."""
-    times, rule = intake.times, intake.options.date_only
+    times, rule = parser.times, parser.options.date_only
     if rule == "midnight" or not times.clock.dated:
         return
     by_source = defaultdict(list)
-    for rows, origin in zip(intake.timed, intake.origins, strict=True):
+    for rows, origin in zip(parser.timed, parser.origins, strict=True):
         by_source[origin].append(rows["time"])
-    times.has_hours |= not all(times.at_midnight(rows["time"]).all() for rows in intake.timed)
+    times.has_hours |= not all(times.at_midnight(rows["time"]).all() for rows in parser.timed)
     daily = {origin for origin, parts in by_source.items() if times.are_dates(parts)}
-    treated = np.array([entry.name in intake.options.treatments for entry in intake.catalogue.entries])
-    held = np.array([intake.catalogue.kind(entry.name) == "rate" for entry in intake.catalogue.entries])
-    for rows, ids, origin in zip(intake.timed, intake.ids, intake.origins, strict=True):
+    treated = np.array([entry.name in parser.options.treatments for entry in parser.catalogue.entries])
+    held = np.array([parser.catalogue.kind(entry.name) == "rate" for entry in parser.catalogue.entries])
+    for rows, ids, origin in zip(parser.timed, parser.ids, parser.origins, strict=True):
         dates = {
             name: rows.pop(f"{name} is a date", False) | (origin in daily and times.at_midnight(rows[name]))
             for name in ("time", "end", "reported")
@@ -34,8 +34,8 @@ def place_dates(intake: Intake) -> None:
         for name, which in vague.items() if rule == "measurements" else ():
             for row in np.flatnonzero(which)[:1]:
                 raise DataError(
-                    f"{intake.source}, subject {ids[rows['subject'][row]]}: the {name} of "
-                    f"{intake.catalogue.entries[rows['variable'][row]].name!r} is the date "
+                    f"{parser.source}, subject {ids[rows['subject'][row]]}: the {name} of "
+                    f"{parser.catalogue.entries[rows['variable'][row]].name!r} is the date "
                     f"{times.clock.labels(rows[name][row]).astype('M8[D]')}, but other rows have a time of day. "
                     "Add its time, or give date_only='day' if a treatment starts as its day begins and ends as it "
                     "ends, or date_only='midnight' if every date means 00:00."
@@ -46,4 +46,4 @@ def place_dates(intake: Intake) -> None:
             if name == "time":  # It was measured by the time it was reported.
                 closing = np.fmin(closing, np.maximum(column(rows, "reported"), rows["time"]))
             rows[name] = np.where(late[name], closing, rows[name])
-        intake.audit["dates with no time, moved to the day's end"] += int(np.any(list(late.values()), axis=0).sum())
+        parser.audit["dates with no time, moved to the day's end"] += int(np.any(list(late.values()), axis=0).sum())

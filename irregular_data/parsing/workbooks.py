@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from irregular_data.errors import DataError, require_known
-from irregular_data.readers.names import key
-from irregular_data.readers.table import HEADER_ROWS, UNCOMPUTED
+from irregular_data.names import key
+from irregular_data.parsing.table import HEADER_ROWS, UNCOMPUTED
 
 
 def read_sheet(path: Path, sheet: str | int | None, names: Collection[str]) -> list[pa.Array]:

@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from irregular_data.errors import DataError, require_known
-from irregular_data.readers.names import is_slip, key, lookalike, matches, spellings, unit_key
-from irregular_data.readers.numbers import BOUND
-from irregular_data.readers.options import Options
-from irregular_data.readers.rows import Rows, column
-from irregular_data.readers.table import RECALCULATE, SHEET_ERROR
+from irregular_data.names import is_slip, key, lookalike, matches, spellings, unit_key
+from irregular_data.parsing.numbers import BOUND
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import RECALCULATE, SHEET_ERROR
+from irregular_data.rows import Rows, column
 from irregular_data.variables import Role, Variable
 
 MAX_VARIABLES = 30_000  # Events index them with int16.

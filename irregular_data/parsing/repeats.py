@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from irregular_data.readers.rows import changes
+from irregular_data.rows import changes
 
 RUN = 3  # So many repeated rows in a row are no coincidence.
 

@@ -13,21 +13,21 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from irregular_data.errors import DataError
-from irregular_data.readers.catalogue import Catalogue, two_spellings
-from irregular_data.readers.ids import read_ids
-from irregular_data.readers.names import matches, unit_key
-from irregular_data.readers.numbers import BOUND, Cells, parse, values_of
-from irregular_data.readers.options import Options
-from irregular_data.readers.rows import Rows, column, select
-from irregular_data.readers.table import Table, fit, labels
-from irregular_data.readers.times import Times
+from irregular_data.names import matches, unit_key
+from irregular_data.parsing.catalogue import Catalogue, two_spellings
+from irregular_data.parsing.ids import read_ids
+from irregular_data.parsing.numbers import BOUND, Cells, parse, values_of
+from irregular_data.parsing.options import Options
+from irregular_data.parsing.table import Table, fit, labels
+from irregular_data.parsing.times import Times
+from irregular_data.rows import Rows, column, select
 
 DOSES = ("bolus", "rate")
 STATIC = ("subject", "time", "variable", "value", "word")
 NOT_ASKED = "rows of variables not asked for"
 
 
-class Intake:
+class TableParser:
     """Takes tables with a subject, time, variable and value, and maybe an end, reported, person and unit.
 
     A reader that makes several events of one row gives each a position, for `ties="row_order"`.

@@ -1,18 +1,20 @@
-"""Pass events along a graph's edges: each subject receives the weighted mean over its sources, as that changes."""
+"""Neighbour aggregation: each subject receives the weighted mean of its sources' events, as that changes in time."""
 
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from irregular_data.cohort import offsets_of
 from irregular_data.graph import Graph
+from irregular_data.ragged import offsets_of
 from solvers.compiling import compiled
 
 CANCELLED = 1e-9  # A running sum this much smaller than its last change is round-off.
 
 
 class Rows(NamedTuple):
+    """Events, each with the position of the subject that owns it."""
+
     owner: Int[np.ndarray, " rows"]
     time: Float[np.ndarray, " rows"]
     variable: Int[np.ndarray, " rows"]
@@ -29,7 +31,7 @@ class Rows(NamedTuple):
         return offsets_of(np.bincount(self.owner, minlength=subjects))
 
 
-def relay(
+def aggregate(
     graph: Graph,
     sent: Rows,
     holds: Bool[np.ndarray, " variables"],
@@ -42,11 +44,11 @@ def relay(
     """
     edges = (offsets_of(np.bincount(graph.target, minlength=len(start))), graph.pair, graph.source, graph.weight)
     events = (sent.offsets(len(start)), sent.time, sent.variable, sent.value)
-    return Rows(*_relay(edges, graph.time, events, holds, np.array(start, float), np.array(end, float)))
+    return Rows(*_aggregate(edges, graph.time, events, holds, np.array(start, float), np.array(end, float)))
 
 
 @compiled
-def _relay(
+def _aggregate(
     edges: tuple[np.ndarray, ...],
     edge_time: np.ndarray,
     events: tuple[np.ndarray, ...],
