@@ -34,7 +34,7 @@ def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
         arrays |= {f"graph/{name}": column for name, column in cohort.graph._asdict().items()}
     header = {
         "version": VERSION,
-        "variables": [_stated(asdict(variable)) for variable in cohort.variables],
+        "variables": [asdict(variable) for variable in cohort.variables],
         "clock": asdict(cohort.clock),
         "static": categories,
         "audit": cohort.audit,
@@ -43,11 +43,6 @@ def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
     }
     numbers = {name: array for name, array in arrays.items() if array.dtype != object}
     write_archive(path, numbers, {KEY: json.dumps(header)})
-
-
-def _stated(fields: dict[str, Any]) -> dict[str, Any]:
-    """Without those that are None, so that a release that lacks one of them still opens the file."""
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def open_cohort(kind: type[Data], path: str | os.PathLike[str], mapped: bool) -> Data:
