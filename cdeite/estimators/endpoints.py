@@ -8,8 +8,8 @@ import pandas as pd
 from irregular_data.cohort import Cohort
 from irregular_data.endings import DEATH, DISCHARGE, endings
 from irregular_data.errors import DataError, require_known
+from irregular_data.names import key, matches
 from irregular_data.privacy import shared
-from irregular_data.readers.names import key, matches
 from irregular_data.variables import RARE
 
 EVENTS = (DEATH, DISCHARGE)  # The reasons that the readers give. Any other could mean censoring.
