@@ -93,13 +93,13 @@ def _describe_part(part: Part) -> dict[str, Any]:
     return names | {"with": {name: describe(value) for name, value in settings.items()}} | fallback
 
 
-def _classes(name: str, module: str) -> list[type]:
+def _classes(name: str, module: str) -> list[type[Part]]:
     """The definitions of a part, oldest first. A user's may have moved, as from a notebook to a module."""
     named = [kind for kind in _descendants(Part) if kind.__name__ == name and is_built_in(kind) == (module == "cdeite")]
     return [kind for kind in named if kind.__module__ == module] or named
 
 
-def _descendants(kind: type) -> Iterator[type]:
+def _descendants(kind: type[Part]) -> Iterator[type[Part]]:
     for child in kind.__subclasses__():
         yield from (child, *_descendants(child))
 

@@ -15,7 +15,7 @@ Knots = Float[Tensor, "knots columns"]
 def recur(
     control: Control,
     start: Float[Tensor, "batch columns"],
-    keep: Float[Tensor, "steps #columns"],
+    keep: Float[Tensor, " steps #columns"],
     add: Float[Tensor, "steps columns"],
 ) -> Knots:
     """z <- keep * z + add at each step. The scan runs on the CPU, whichever device holds the tensors."""

@@ -55,4 +55,6 @@ def test_a_docstring_names_every_argument_and_its_example_runs(member, tmp_path,
     assert ">>>" in member.__doc__
     monkeypatch.chdir(tmp_path)
     for example in doctest.DocTestFinder().find(member, globs=given()):
-        assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example).failed
+        assert (
+            not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(example).failed
+        )

@@ -13,8 +13,8 @@ from jaxtyping import Float
 from scipy.special import ndtr
 
 from cdeite.diagnostics.calibration import gaussian_width
-from cdeite.estimators.results import Answer
 from cdeite.estimators.endpoints import RESERVED
+from cdeite.estimators.results import Answer
 from cdeite.likelihoods import Likelihood
 from cdeite.likelihoods.gaussian import Gaussian, LogNormal
 from irregular_data.errors import DataError, require_known
@@ -90,7 +90,11 @@ class Aim:
             mean, centre, variance, deviations = (part[..., index] for part in answer.forecast)
         else:
             is_event = self.name in answer.events
-            own = answer.extras["incidence"][..., answer.events.index(self.name)] if is_event else answer.extras[self.name]
+            own = (
+                answer.extras["incidence"][..., answer.events.index(self.name)]
+                if is_event
+                else answer.extras[self.name]
+            )
             mean, *draws = np.moveaxis(own, -1, 0)
             deviations = (np.array(draws) - mean) / np.sqrt(len(draws))
         noise = np.random.default_rng(0).normal(size=(len(deviations), SCORE_DRAWS // 2))

@@ -10,12 +10,12 @@ import numpy as np
 import xarray as xr
 
 from cdeite.choosing.aims import SCORE_DRAWS, Aim
-from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
-from cdeite.estimators.estimator import Estimator
-from cdeite.estimators.results import Answer, require_level, weakest
-from cdeite.parts import require_between
 from cdeite.estimators.endpoints import RESERVED
+from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
+from cdeite.estimators.results import Answer, require_level, weakest
 from cdeite.models.data import chunks
+from cdeite.parts import require_between
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Plans
 from irregular_data.errors import DataError, lists_options, require_known
@@ -114,7 +114,9 @@ def search(
                 name = f"{drug} {amount:.12g} at {start:.12g}"
                 plans[name], grid[name] = plan, (drug, amount, start)
     labels = zip(("drug", "amount", "start"), zip(*grid.values(), strict=True), strict=True)
-    ranking = rank(model, cohort, plans, aim=aim, at=at, after=after, limits=limits, allow_flagged=allow_flagged, level=level)
+    ranking = rank(
+        model, cohort, plans, aim=aim, at=at, after=after, limits=limits, allow_flagged=allow_flagged, level=level
+    )
     return ranking.assign_coords({name: ("plan", list(each)) for name, each in labels})
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
-from cdeite.models.ensemble import Ensemble
 from cdeite.models.data import TrainingData
+from cdeite.models.ensemble import Ensemble
 from cdeite.strategies.fixed_plans import forecast
 from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.decision import Decision
@@ -67,7 +67,9 @@ class Calibration:
         decision = Decision(without_outcomes(cohort, at), at)  # No forecast is shown its neighbours' future.
         course = decision.treatments(Plan.observed(), horizon)
         answers = forecast(ensemble, decision, [course], after.reshape(len(at), -1))
-        centre, variance = (np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in (answers.centre, answers.variance))
+        centre, variance = (
+            np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in (answers.centre, answers.variance)
+        )
         errors, places = abs(values - centre) / np.sqrt(variance), np.digitize(after / horizon, EDGES[1:-1], right=True)
         # A later change answers later readings, so sorting by it would sort by the error.
         changed, ratios = decision.first_change(course) == 0, np.empty((2, outcomes, bins, len(LEVELS)))

@@ -29,8 +29,8 @@ from cdeite.models.data import TrainingData
 from cdeite.parts import Part, is_built_in, require_whole, setting_names
 from cdeite.strategies.choice import strategy_for
 from cdeite.training.checkpoints import shared_checkpoints
-from cdeite.training.process_group import ProcessGroup
 from cdeite.training.loop import Loop
+from cdeite.training.process_group import ProcessGroup
 from cdeite.training.settings import TrainingSettings
 from irregular_data.clock import Clock
 from irregular_data.cohort import Cohort
@@ -99,16 +99,27 @@ class Estimator(Part):
             ("encoder", [self.encoder], Encoder, "encoders.CDE()"),
             ("heads", self.heads, Head, "[heads.Balancing()]"),
             ("settings", [self.settings], TrainingSettings, "TrainingSettings(learning_rate=0.01)"),
-            ("likelihoods", likelihoods.values() if isinstance(likelihoods, Mapping) else None, Likelihood, "{'y': ...}"),
+            (
+                "likelihoods",
+                likelihoods.values() if isinstance(likelihoods, Mapping) else None,
+                Likelihood,
+                "{'y': ...}",
+            ),
         ):
             if not np.iterable(parts) or not all(isinstance(part, kind) for part in parts or ()):
                 raise DataError(f"Give instances, as in {name}={example}; got {getattr(self, name)!r:.200}.")
         if not self.method.strategy.simulates and (self._events or self.usual_care or likelihoods):
-            raise DataError("events, usual_care and likelihoods need simulated courses, which this estimator lacks. Use GCDE.")
+            raise DataError(
+                "events, usual_care and likelihoods need simulated courses, which this estimator lacks. Use GCDE."
+            )
 
     def __repr__(self) -> str:
         usual = {name: getattr(type(self), name, None) for name in setting_names(type(self))}
-        given = [f"{name}={own!r}" for name in usual if (own := getattr(self, name)) is not None and str(own) not in (str(usual[name]), "[]")]
+        given = [
+            f"{name}={own!r}"
+            for name in usual
+            if (own := getattr(self, name)) is not None and str(own) not in (str(usual[name]), "[]")
+        ]
         return f"<{type(self).__name__}({', '.join(given)}), {'fitted' if self._fitted else 'not fitted'}>"
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -339,7 +350,10 @@ class Estimator(Part):
 
     @property
     def method(self) -> Method:
-        heads, solver = [*self._own_heads(), *self.heads], Solver(self.solver) if isinstance(self.solver, str) else self.solver
+        heads, solver = (
+            [*self._own_heads(), *self.heads],
+            Solver(self.solver) if isinstance(self.solver, str) else self.solver,
+        )
         return Method(self._own_encoder(), heads, strategy_for(heads, self.likelihoods or {}, self.usual_care), solver)
 
     @property

@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from os import PathLike
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from cdeite.training.natural_gradient import linear_model_for
 from cdeite.training.scales import on_best_scales, on_plain_scales
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
-from irregular_data.layout import Layout, until
+from irregular_data.layout import until
 from irregular_data.leaks import refuse_leaks
 from irregular_data.neighbours import without_outcomes
 from irregular_data.privacy import pool_rare
@@ -67,7 +66,16 @@ class Method:
             calibration, weights = fit_ensemble(ensemble, heads, data, lambda: Calibration.fit(ensemble, data))
             self.strategy.complete(ensemble, data)
         positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
-        return Fitted(self.strategy, ensemble.eval(), calibration, positivity, horizon, data.trainer.history, heads=heads, weights=weights)
+        return Fitted(
+            self.strategy,
+            ensemble.eval(),
+            calibration,
+            positivity,
+            horizon,
+            data.trainer.history,
+            heads=heads,
+            weights=weights,
+        )
 
 
 def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -> tuple[Cohort, Scaling]:

@@ -24,7 +24,6 @@ from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
 from irregular_data.policy import is_adaptive, split
-from irregular_data.scaling import Scaling
 from irregular_data.variables import dosed
 
 DIMENSIONS = ("subject", "plan", "after", "outcome")
@@ -103,7 +102,13 @@ class Answer:
             intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
         mean_lower, mean_upper = self._feasible(np.stack(intervals, -1))
         (lower, upper), (support, reason) = self._feasible(self._quantiles(level)), self.flags
-        values = {"mean": self._mean, "lower": lower, "upper": upper, "mean_lower": mean_lower, "mean_upper": mean_upper}
+        values = {
+            "mean": self._mean,
+            "lower": lower,
+            "upper": upper,
+            "mean_lower": mean_lower,
+            "mean_upper": mean_upper,
+        }
         values |= {"support": support, "flagged": reason != "", "reason": reason}
         shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan) and not plan.adaptive}
         doses = {str(name): self._doses(plan) for name, plan in shared.items()}

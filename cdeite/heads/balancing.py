@@ -7,12 +7,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head
-from cdeite.parts import require_between
 from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.likelihoods.point_process import PointProcess, Process
+from cdeite.models.base import SequenceModel
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
-from cdeite.models.base import SequenceModel
+from cdeite.parts import require_between
 
 
 def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:

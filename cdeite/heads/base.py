@@ -59,4 +59,6 @@ class AbsentHead(Head):
     diffusion: bool = False  # type: ignore[misc]
 
     def prepare(self, data: TrainingData) -> None:
-        raise DataError(f"This model was trained with the head {self.name}. Build a new estimator with it to fit again.")
+        raise DataError(
+            f"This model was trained with the head {self.name}. Build a new estimator with it to fit again."
+        )

@@ -9,9 +9,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head
-from cdeite.parts import require_between
 from cdeite.models.batch import Batch
 from cdeite.models.fields import annealing
+from cdeite.parts import require_between
 from irregular_data.errors import DataError, lists_options
 
 
@@ -61,5 +61,7 @@ def trim(result: xr.Dataset, keep: float = 0.5) -> xr.Dataset:
         raise DataError("trim ranks subjects by their intervals. Give it a result of `predict` or `effect`.")
     width = result["mean_upper"] - result["mean_lower"] if "mean_lower" in result else result["upper"] - result["lower"]
     usual = width.mean([name for name in width.dims if name != "outcome"])
-    relative = (width / usual.where(usual > 0, 1)).mean([name for name in width.dims if name != "subject"], skipna=False)
+    relative = (width / usual.where(usual > 0, 1)).mean(
+        [name for name in width.dims if name != "subject"], skipna=False
+    )
     return result.isel(subject=sorted(relative.values.argsort(kind="stable")[: math.ceil(keep * len(relative))]))

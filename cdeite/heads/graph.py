@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from cdeite.heads.balancing import Balancing, ramp, reverse_gradient
 from cdeite.heads.base import Head
-from cdeite.parts import require_between, require_whole
 from cdeite.likelihoods.instants import Instants, treatments
+from cdeite.models.base import SequenceModel
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
-from cdeite.models.base import SequenceModel
+from cdeite.parts import require_between, require_whole
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from cdeite.grid import Times
 from cdeite.likelihoods.point_process import Process, ProcessFit
-from cdeite.models.filter import FusedFilter
 from cdeite.models.data import TrainingData
+from cdeite.models.filter import FusedFilter
 from cdeite.models.treatment import TreatmentModel
 
 
@@ -48,6 +48,8 @@ def fit_timelines(
 ) -> list[Timeline]:
     """The process given the whole history and then, if `stabilised`, given the treatments alone."""
     names = [name, f"{name}, without readings"][: 1 + stabilised]
-    models = {one: TreatmentModel(FusedFilter(data.layout, data.solver, data.seed), process, one != name) for one in names}
+    models = {
+        one: TreatmentModel(FusedFilter(data.layout, data.solver, data.seed), process, one != name) for one in names
+    }
     data.run([model.learn(data, one, most_updates) for one, model in models.items()], f"Modelling {name}")
     return [Timeline(model, data) for model in models.values()]

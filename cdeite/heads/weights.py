@@ -8,13 +8,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.heads.base import Head
-from cdeite.parts import require_between, require_whole
+from cdeite.heads.timeline import Timeline, fit_timelines
 from cdeite.likelihoods.instants import Instants, measurements, treatments
 from cdeite.likelihoods.point_process import PointProcess, Process, ProcessFit
+from cdeite.models.base import SequenceModel
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
-from cdeite.models.base import SequenceModel
-from cdeite.heads.timeline import Timeline, fit_timelines
+from cdeite.parts import require_between, require_whole
 
 
 @dataclass

@@ -45,7 +45,7 @@ class LogNormal(Gaussian):
     bounds = (0, math.inf)
 
     def log_prob(self, parameters: Float[Tensor, "*rows 2"], value: Tensor) -> Float[Tensor, "*rows"]:
-        return super().log_prob(parameters, value) - (value + self.scale.shift).clamp(min=self.scale.floor).log()
+        return super().log_prob(parameters, value) - (value + (self.scale.shift or 0)).clamp(min=self.scale.floor).log()
 
     def mean(self, parameters: Parameters) -> Values:
         # Past a variance of 1 in logs, the mean would rest on a tail that no data have checked.

@@ -12,7 +12,7 @@ PER_COURSE = 16  # Values that stand for each course's distribution.
 def mixture_quantiles(
     likelihood: Likelihood,
     parameters: Float[np.ndarray, "courses *rows size"],
-    weights: Float[np.ndarray, "courses *rows"],
+    weights: Float[np.ndarray, " courses *rows"],
 ) -> Float[np.ndarray, "*rows levels"]:
     """At each of LEVELS. The weights add up to 1 over the courses."""
     courses, *rows = weights.shape

@@ -9,12 +9,12 @@ BLOCK = 64  # Visits that are drawn at a time.
 Noise = Float[np.ndarray, "draws block readings"]
 
 
-def stratified(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, "draws *shape"]:
+def stratified(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, " draws *shape"]:
     """Uniform numbers, of which each equal part of the unit interval gets one draw."""
     return (random.random((draws, *shape)).argsort(0) + random.random((draws, *shape))) / draws
 
 
-def antithetic(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, "draws *shape"]:
+def antithetic(random: np.random.Generator, draws: int, *shape: int) -> Float[np.ndarray, " draws *shape"]:
     """Evenly spread uniform numbers. The second half of the draws mirrors the first."""
     size = (draws // 2, *shape)
     first = 0.5 + random.choice([-1, 1], size) * (random.random(size).argsort(0) + 0.5) / draws

@@ -17,10 +17,8 @@ from cdeite.models.batch import Adjustment, Batch
 from cdeite.models.data import EPOCHS, Job, Objective, Positions, TrainingData
 from cdeite.models.forecast import DRAWS, Draws, Forecast, Future, keyed_by_draw
 from cdeite.models.state import State, beginning, states_before, take
-from cdeite.parts import Part
 from irregular_data.errors import DataError
 from irregular_data.layout import Layout
-from solvers.choice import Solver
 from solvers.control import Control
 
 Emission = Float[Tensor, "lanes readings 2"]  # The mean and log scale of a reading of each variable, in standard units.

@@ -37,8 +37,6 @@ class Ensemble(nn.Module):
 
     linear_share: Float[Tensor, " outcomes"]
 
-
-
     def __init__(self, members: Sequence[SequenceModel], linear: LinearStateSpace | None = None) -> None:
         super().__init__()
         self.members, self.networks = list(members), nn.ModuleList(members)
@@ -56,7 +54,7 @@ class Ensemble(nn.Module):
     def parts(self) -> dict[str, Any]:
         """Everything that follows a record, and so has a state."""
         others = {"linear": self.linear, "chart": self.chart, "care": self.care}
-        return self._named_members | {name: part for name, part in others.items() if part is not None}
+        return self._by_name | {name: part for name, part in others.items() if part is not None}
 
     @property
     def likelihoods(self) -> list[Likelihood]:
@@ -76,15 +74,18 @@ class Ensemble(nn.Module):
 
     @torch.no_grad()
     def emit(self, states: States, static: Float[Tensor, "lanes static"]) -> Expected:
-        emitted = [member.emit(states[name], static).cpu() for name, member in self._named_members.items()]
+        emitted = [member.emit(states[name], static).cpu() for name, member in self._by_name.items()]
         shares = np.full((len(emitted), self.layout.readings), 1 / len(emitted))
         if self.linear:  # Shares are learned for the outcomes only, and its covariates take their mean.
             share, learned = np.zeros(self.layout.readings), self.linear_share.numpy()
             share[self.linear.columns], share[: len(learned)] = learned.mean(), learned
-            emitted, shares = [*emitted, self.linear.emit(states["linear"], static)], np.vstack([shares * (1 - share), share])
+            emitted, shares = (
+                [*emitted, self.linear.emit(states["linear"], static)],
+                np.vstack([shares * (1 - share), share]),
+            )
         mean, log_scale = torch.stack(emitted).unbind(-1)
-        variance = torch.exp(2 * log_scale.clamp(*LOG_SCALES))
-        centre, variance = mixture_moments(shares[:, None], mean.numpy(), variance.numpy())
+        variances = torch.exp(2 * log_scale.clamp(*LOG_SCALES)).numpy()
+        centre, variance = mixture_moments(shares[:, None], mean.numpy(), variances)
         if not self.regression.size:
             return Expected(centre, variance, np.zeros((len(centre), 1, 0)))
         return Expected(centre, variance, self.regression(features(states["chart"], centre, static)))
@@ -92,7 +93,7 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
     def forecast(self, states: States, future: Future) -> Forecast:
-        parts = [member.forecast(states[name], future) for name, member in self._named_members.items()]
+        parts = [member.forecast(states[name], future) for name, member in self._by_name.items()]
         # The mean of bootstrap replicates errs by their variance, plus that variance over their count.
         inflation, share = (len(parts) + 1) / max(len(parts) - 1, 1), self.linear_share.numpy()
         pooled = Forecast.mixture(parts, np.full((len(parts), len(share)), 1 / len(parts)), inflation)
@@ -101,5 +102,5 @@ class Ensemble(nn.Module):
         return Forecast.mixture([pooled, self.linear.forecast(states["linear"], future)], np.stack([1 - share, share]))
 
     @property
-    def _named_members(self) -> dict[str, SequenceModel]:
+    def _by_name(self) -> dict[str, SequenceModel]:
         return {f"member {index}": member for index, member in enumerate(self.members)}

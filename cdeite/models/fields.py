@@ -22,7 +22,9 @@ PRIOR_RATE, PRIOR_NOISE = 0.1, 0.03  # Of the Ornstein-Uhlenbeck prior, in the m
 
 def one_path(field: Field, z: Tensor, control: Control, solver: Solver, seed: int | None, **options: Any) -> Solution:
     """Solve one path per lane. A field with noise needs a seed, which keys that noise with the control's subjects."""
-    solution = solve(field, z, control, method=solver, noise=None if seed is None else Brownian(seed), throw=False, **options)
+    solution = solve(
+        field, z, control, method=solver, noise=None if seed is None else Brownian(seed), throw=False, **options
+    )
     if seed is None:
         return solution
     return replace(solution, **{name: part[0] for name, part in vars(solution).items() if part is not None})

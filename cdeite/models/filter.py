@@ -14,7 +14,15 @@ from cdeite.likelihoods.gaussian import LOG_SCALES, expectation, log_spreads, re
 from cdeite.models.base import Emission, SequenceModel
 from cdeite.models.batch import Batch, Targets, rollout_origins, totals
 from cdeite.models.data import Positions, TrainingData
-from cdeite.models.fields import annealing, hold_noise, one_path, prior_drift, relaxing_field, smoothing_jump, with_diffusion
+from cdeite.models.fields import (
+    annealing,
+    hold_noise,
+    one_path,
+    prior_drift,
+    relaxing_field,
+    smoothing_jump,
+    with_diffusion,
+)
 from cdeite.models.forecast import DRAWS, Forecast, Future, keyed_by_draw
 from cdeite.models.state import State
 from irregular_data.layout import Layout

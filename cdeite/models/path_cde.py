@@ -47,7 +47,9 @@ class ControlledFilter(Filter):
     def integrate(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
         control = control.to(z.device)
         path, arrival, last = rectilinear(control, options.pop("latest", None))
-        solution = one_path(self.field, z, path, self.solver, seed if self.noisy else None, **options | {"keep_states": True})
+        solution = one_path(
+            self.field, z, path, self.solver, seed if self.noisy else None, **options | {"keep_states": True}
+        )
         states, readings = solution.states, control.readings
         assert states is not None
         steps, visit = readings.step.unique_consecutive(return_inverse=True)
@@ -64,7 +66,9 @@ class ControlledFilter(Filter):
         return SequenceModel.simulate(self, state._replace(paths=own_path(state, control)[:, None]), control, after)
 
 
-def rectilinear(control: Control, latest: Latest | None) -> tuple[Control, Int[Tensor, " steps"], Int[Tensor, " steps"]]:
+def rectilinear(
+    control: Control, latest: Latest | None
+) -> tuple[Control, Int[Tensor, " steps"], Int[Tensor, " steps"]]:
     """The control with no readings or inputs. Time moves up to each reading, and then its value and count move.
 
     So the path never shows a value before it is measured. Also returns, for each step, the new step that arrives at

@@ -31,7 +31,9 @@ def map_state(function: Callable[..., Any], first: Tree, *others: Any) -> Tree:
 def take(state: Tree, lanes: Int[Tensor, " kept"] | Int[np.ndarray, " kept"]) -> Tree:
     rows = torch.as_tensor(lanes)
     # Its gradient makes index_select much the quicker way to index a tensor.
-    return map_state(lambda part: part.index_select(0, rows.to(part.device)) if torch.is_tensor(part) else part[lanes], state)
+    return map_state(
+        lambda part: part.index_select(0, rows.to(part.device)) if torch.is_tensor(part) else part[lanes], state
+    )
 
 
 def assign(state: Tree, place: Any, values: Tree) -> None:

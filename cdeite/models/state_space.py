@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from cdeite.likelihoods.gaussian import expectation
 from cdeite.models.base import Emission, SequenceModel
 from cdeite.models.forecast import Forecast, Future
-from cdeite.models.state import State, map_state, take
 from cdeite.models.kinetics import CHAINS, Kinetics, Levels, follow
+from cdeite.models.state import State, map_state, take
 from irregular_data.layout import Layout
 from solvers.control import TIME, Control, offsets_of
 from solvers.linear import STATES, kalman
@@ -115,7 +115,9 @@ class LinearStateSpace(SequenceModel):
         super().__init__(layout, STATES, 0)
         self.columns, self.priors = columns, priors(layout, len(columns))
         self.shapes = {name: prior.centre.shape for name, prior in self.priors.items()}
-        self.register_buffer("points", torch.zeros(1 + POSTERIOR_DRAWS, sum(shape.numel() for shape in self.shapes.values())))
+        self.register_buffer(
+            "points", torch.zeros(1 + POSTERIOR_DRAWS, sum(shape.numel() for shape in self.shapes.values()))
+        )
         self.variable_of = torch.full((layout.readings,), -1).index_put(
             (torch.tensor(columns),), torch.arange(len(columns))
         )
@@ -147,7 +149,14 @@ class LinearStateSpace(SequenceModel):
         offset, loading, noise = parameters.observe(take(levels, len(control) + step), lane, variables[used])
         keep = torch.exp(-parameters.rate.index_select(0, lane) * gap.float()[:, None])
         filtered = kalman(
-            offsets, state.mean, state.covariance, stationary, keep, loading, control.readings.value[used] - offset, noise
+            offsets,
+            state.mean,
+            state.covariance,
+            stationary,
+            keep,
+            loading,
+            control.readings.value[used] - offset,
+            noise,
         )
 
         ends = control.last_knot
@@ -170,7 +179,9 @@ class LinearStateSpace(SequenceModel):
         """Under the fitted parameters. A reading that is not among its columns gets zeros."""
         (levels, mean, covariance), lanes = map_state(lambda part: part[:, 0], state), len(static)
         lane, variable = torch.arange(lanes).repeat_interleave(len(self.columns)), torch.arange(len(self.columns))
-        observed = Parameters(self.shapes, self.points[:1], static).observe(take(levels, lane), lane, variable.repeat(lanes))
+        observed = Parameters(self.shapes, self.points[:1], static).observe(
+            take(levels, lane), lane, variable.repeat(lanes)
+        )
         offset, loading, noise = (part.unflatten(0, (lanes, -1)) for part in observed)
         variance = (loading @ covariance * loading).sum(2).clamp(min=0) + noise
         expected = torch.zeros(lanes, self.layout.readings, 2)
@@ -212,5 +223,5 @@ class LinearStateSpace(SequenceModel):
         return follow(kinetics, start, control, torch.cat([pulses, control.inputs * pulses[:, :1]], 1), self.bolus)
 
 
-def _by_point(part: Float[Tensor, "lanes points *rest"]) -> Float[Tensor, "points*lanes *rest"]:
+def _by_point(part: Float[Tensor, "lanes points *rest"]) -> Float[Tensor, " points*lanes *rest"]:
     return part.transpose(0, 1).flatten(0, 1)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from cdeite.grid import TOLERANCE, Grid
@@ -106,7 +106,10 @@ class UsualCare(TreatmentModel):
         self, features: Tensor, is_visit: Bool[np.ndarray, " lanes"], is_due: Marks, uniforms: tuple[Kinds, Kinds]
     ) -> Kinds:
         """The doses of one instant, NaN for none. `is_due` marks the treatments whose `wait` has just ended."""
-        outputs, triggered = self.process.outputs(features, slice(None)).double(), self.process.triggered.triu().double()
+        outputs, triggered = (
+            self.process.outputs(features, slice(None)).double(),
+            self.process.triggered.triu().double(),
+        )
         triggers, (whether, which) = np.column_stack([is_visit, is_due]), uniforms
         for kind in range(is_due.shape[1]):
             log_odds = outputs[:, kind, 1] + torch.from_numpy(triggers[:, :-1]).double() @ triggered[:, kind]

@@ -42,7 +42,9 @@ def forecast(
 
     def answer(subjects: np.ndarray) -> Forecast:
         part = history.take(subjects)
-        states = encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, decision.at[subjects]))
+        states = (
+            encode(subjects, part) if encode else ensemble.advance(None, layout.record(part, decision.at[subjects]))
+        )
         return forecast_from(ensemble, states, part, [course.take(subjects) for course in courses], after[subjects])
 
     with one_thread_each() as cores:

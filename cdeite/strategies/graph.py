@@ -22,7 +22,7 @@ from cdeite.strategies.base import Estimate, Question, Strategy
 from cdeite.strategies.fixed_plans import encode_histories, forecast
 from irregular_data.aggregation import Rows
 from irregular_data.cohort import Cohort
-from irregular_data.decision import Decision, Treatments
+from irregular_data.decision import Decision
 from irregular_data.neighbours import Neighbours, decide_together
 from irregular_data.scaling import Scaling
 
@@ -68,8 +68,13 @@ class OnGraph(Strategy):
     def decide(self, scaling: Scaling, cohort: Cohort, at: Any) -> JointDecision:
         neighbours = Neighbours.within(scaling)
         connected, asked = decide_together(neighbours.own.align(cohort), at)
-        joint, own = Decision(neighbours.record(connected.history, connected.at), connected.at, True), connected.take(asked)
-        return JointDecision(own.cohort, own.at, own.whole, own.everyone, connected=connected, joint=joint, positions=asked)
+        joint, own = (
+            Decision(neighbours.record(connected.history, connected.at), connected.at, True),
+            connected.take(asked),
+        )
+        return JointDecision(
+            own.cohort, own.at, own.whole, own.everyone, connected=connected, joint=joint, positions=asked
+        )
 
     def records(self, decision: Decision) -> Decision:
         return cast(JointDecision, decision).joint.take(cast(JointDecision, decision).positions)
@@ -77,7 +82,10 @@ class OnGraph(Strategy):
     def answer(self, ensemble: Ensemble, question: Question) -> Estimate:
         decision, after = cast(JointDecision, question.decision), question.after
         connected, joint, asked = decision.connected, decision.joint, decision.positions
-        graph, neighbours = self.coupling.graph_of(connected.cohort).at(connected.at), Neighbours.within(ensemble.layout.scaling)
+        graph, neighbours = (
+            self.coupling.graph_of(connected.cohort).at(connected.at),
+            Neighbours.within(ensemble.layout.scaling),
+        )
         own = {name: connected.treatments(plan, after.max()) for name, plan in question.plans.items()}
         states = encode_histories(ensemble, joint.history, joint.at)  # Every sweep starts from the same.
 
@@ -87,10 +95,15 @@ class OnGraph(Strategy):
             return forecast(ensemble, joint, [course], each, lambda subjects, _: take(states, subjects))
 
         pairs = [(name, self.others.get(name, name)) for name in own]
-        shown = {name: self._relax(ensemble, joint, partial(solve, name, name), after.max()) for name in {*dict(pairs).values()}}
+        shown = {
+            name: self._relax(ensemble, joint, partial(solve, name, name), after.max())
+            for name in {*dict(pairs).values()}
+        }
         forecasts = Forecast.join([solve(mine, theirs, shown[theirs], after) for mine, theirs in pairs], -3)
         given = [neighbours.course(graph, own[mine], own[theirs]).take(asked) for mine, theirs in pairs]
-        return Estimate(Forecast(*(part.take(asked, -4) for part in forecasts)), question.judge(np.arange(len(asked)), given), {})
+        return Estimate(
+            Forecast(*(part.take(asked, -4) for part in forecasts)), question.judge(np.arange(len(asked)), given), {}
+        )
 
     def _relax(
         self, ensemble: Ensemble, joint: Decision, solve: Callable[[Rows, np.ndarray], Forecast], until: float

@@ -62,7 +62,10 @@ class Rollout:
         self.unit, self.usual = unit, list(policy.usual)
         self.now, self.visit = np.zeros(len(self.row)), np.zeros(len(self.row), np.int64)
         # This instant's readings and doses, which the model has yet to be fed.
-        self.readings, self.doses = np.full((len(self.row), self.layout.readings), np.nan), np.full(latest.shape, np.nan)
+        self.readings, self.doses = (
+            np.full((len(self.row), self.layout.readings), np.nan),
+            np.full(latest.shape, np.nan),
+        )
         self.next_usual = np.full(latest.shape, np.inf)  # When usual care next gives each treatment, if not at a visit.
         self.unsummed = np.zeros(latest.shape)  # Boluses since the last stop that all of a row's lanes share.
         self.shared_stops: list[tuple[np.ndarray, ...]] = []
@@ -89,7 +92,9 @@ class Rollout:
             self.is_visit, place = reached(visit, until), (self.draw, self.visit)
             self._measure(moment.expected, schedule.seen[place] & self.is_visit[:, None], schedule.noise[place])
             self.visit += self.is_visit
-        return map_state(lambda part: part.reshape(len(lanes) // COURSES, COURSES, *part.shape[1:]).swapaxes(0, 1), answers)
+        return map_state(
+            lambda part: part.reshape(len(lanes) // COURSES, COURSES, *part.shape[1:]).swapaxes(0, 1), answers
+        )
 
     def given(self) -> list[Treatments]:
         """For each course, the doses that every row got."""
@@ -164,15 +169,21 @@ class Rollout:
             wait = care.wait(*self._known_to(care), when)[:, np.array(self.usual) - first]
             self.next_usual[:, self.usual] = self.now[:, None] + wait * self.unit
         self.unsummed += np.nan_to_num(self.doses) * ~executor.holds
-        self.shared_stops.append((shared, self.now[shared], np.where(executor.holds, self.doses, self.unsummed)[shared]))
+        self.shared_stops.append(
+            (shared, self.now[shared], np.where(executor.holds, self.doses, self.unsummed)[shared])
+        )
         self.unsummed[shared] = 0
 
     def _known_to(self, care: UsualCare) -> tuple[Tensor, Float[np.ndarray, "lanes 1"]]:
         """Its features after this instant's events so far, and the record's age."""
         lanes, is_input = np.arange(len(self.row)), [slot.kind == Kind.INPUT for slot in self.layout.slots]
         running = torch.from_numpy(np.nan_to_num(self._slots(lanes)[:, is_input])).float()
-        states = self.ensemble.advance({name: self.states[name] for name in ("chart", "care")}, self._control(lanes, self.now))
-        return care.features(states["care"], states["chart"], running, self.static), states["chart"].age.double().numpy()
+        states = self.ensemble.advance(
+            {name: self.states[name] for name in ("chart", "care")}, self._control(lanes, self.now)
+        )
+        return care.features(states["care"], states["chart"], running, self.static), states[
+            "chart"
+        ].age.double().numpy()
 
     def _slots(self, lanes: Lanes) -> Float[np.ndarray, "kept slots"]:
         columns, scales, doses = [self.readings[lanes]], self.layout.scaling.scales, self.doses[lanes]

@@ -19,7 +19,7 @@ from irregular_data.errors import DataError, require_known
 from irregular_data.names import label_key, matches, respelt
 from irregular_data.parsing.columns import Wanted, record_columns
 from irregular_data.parsing.dates import place_dates
-from irregular_data.parsing.options import FILE_OPTIONS, Options, for_plain_table
+from irregular_data.parsing.options import Options, for_plain_table
 from irregular_data.parsing.parser import TableParser
 from irregular_data.parsing.sources import tables
 from irregular_data.parsing.table import Table, labels

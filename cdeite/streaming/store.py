@@ -80,7 +80,7 @@ class PatientStore:
             return
         row = Row(*event[:-1], next(self._arrivals))
         if alike := record.alike(row):
-            self.settle([record], [[*alike, row]])  # Raises if they contradict each other.
+            self.resolve([record], [[*alike, row]])  # Raises if they contradict each other.
         record.add(row)
         undo.append(partial(record.remove, row))
 

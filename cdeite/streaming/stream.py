@@ -48,7 +48,11 @@ class Stream:
         fitted.strategy.check(require_cohort(cohort))
         cohort = fitted.scaling.align(cohort)
         self._fitted, self._lock = fitted, threading.Lock()
-        self._parser = EventParser(fitted.scaling, cohort, **{name: given for name, given in options.items() if given is not None or name == "unit"})
+        self._parser = EventParser(
+            fitted.scaling,
+            cohort,
+            **{name: given for name, given in options.items() if given is not None or name == "unit"},
+        )
         self._store = PatientStore(cohort, self._parser)
         self._blank = replace(cohort.take(np.arange(0)), person=None)
         self.audit: Counter[str] = Counter()  # Rows left out or adjusted, counted by cause.

@@ -27,7 +27,15 @@ def fingerprint(cohort: Cohort, settings: str) -> str:
     """The same for two fits only if they would train alike."""
     digest = hashlib.sha256(f"{VERSION}{settings}{cohort.variables}{cohort.clock}".encode())
     labels = pd.util.hash_pandas_object(cohort.static.assign(**{" ": cohort.person}), index=False).to_numpy()
-    for array in (cohort.offsets, cohort.time, cohort.variable, cohort.value, cohort.ends, labels, *(cohort.graph or ())):
+    for array in (
+        cohort.offsets,
+        cohort.time,
+        cohort.variable,
+        cohort.value,
+        cohort.ends,
+        labels,
+        *(cohort.graph or ()),
+    ):
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 

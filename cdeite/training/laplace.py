@@ -45,12 +45,19 @@ def regress(
 
 
 def _newton(
-    design: Features, values: Tensor, likelihood: Likelihood, weights: Weights, centre: Weights | float, precision: Weights
+    design: Features,
+    values: Tensor,
+    likelihood: Likelihood,
+    weights: Weights,
+    centre: Weights | float,
+    precision: Weights,
 ) -> tuple[Weights, Float[Tensor, "size*features size*features"]]:
     """One step, halved until it lowers the loss, and the inverse of the curvature."""
 
     def loss(weights: Weights) -> Tensor:
-        return (precision * (weights - centre).square()).sum() / 2 - likelihood.log_prob(design @ weights.T, values).sum()
+        return (precision * (weights - centre).square()).sum() / 2 - likelihood.log_prob(
+            design @ weights.T, values
+        ).sum()
 
     with torch.enable_grad():
         scores = (design @ weights.T).requires_grad_()

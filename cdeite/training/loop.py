@@ -83,13 +83,16 @@ class Loop:
 
     def minimise(self, objective: Objective, data: TrainingData) -> Job:
         """The job ends with the best weights in the objective's module."""
-        self.logs.setdefault(objective.name, []).append(log := [])  # Now, since jobs start in any order.
+        log: list[list[float]] = []
+        self.logs.setdefault(objective.name, []).append(log)  # Now, since jobs start in any order.
         return self._descend(objective, data, log)
 
     @property
     def history(self) -> pd.DataFrame:
         logs = self.logs.items()
-        return pd.DataFrame([(name, n, *row) for name, each in logs for n, log in enumerate(each) for row in log], None, HISTORY)
+        return pd.DataFrame(
+            [(name, n, *row) for name, each in logs for n, log in enumerate(each) for row in log], None, HISTORY
+        )
 
     def _descend(self, objective: Objective, data: TrainingData, log: list[list[float]]) -> Job:
         module, random, group, settings = objective.module, objective.random, self.group, self.settings
@@ -97,9 +100,18 @@ class Loop:
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
         optimiser = Soap([{"params": weights, "weight_decay": settings.weight_decay}, {"params": others}])
-        shuffle, lasso = int(random.integers(1 << 62)), settings.sparsity / math.sqrt(data.mean_events * len(data.train))
+        shuffle, lasso = (
+            int(random.integers(1 << 62)),
+            settings.sparsity / math.sqrt(data.mean_events * len(data.train)),
+        )
         checkpoint = self.checkpoints and Checkpoint(self.checkpoints, objective.name, module)
-        best, guard, done, recent, first_weights = EarlyStopping(), ExplosionGuard(), 0, [], copy.deepcopy(module.state_dict())
+        best, guard, done, recent, first_weights = (
+            EarlyStopping(),
+            ExplosionGuard(),
+            0,
+            [],
+            copy.deepcopy(module.state_dict()),
+        )
         if checkpoint and (saved := checkpoint.read()):
             module.load_state_dict(saved["module"])
             optimiser.load_state_dict(saved["optimiser"])

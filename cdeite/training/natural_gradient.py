@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cdeite.likelihoods.gaussian import reading_loss
-from cdeite.models.state_space import POSTERIOR_DRAWS, NUDGE, LinearStateSpace
+from cdeite.models.state_space import NUDGE, POSTERIOR_DRAWS, LinearStateSpace
 from irregular_data.layout import Layout
 from solvers.control import Control
 from solvers.schedule import Kind
@@ -41,7 +41,9 @@ class LinearFit:
     ) -> None:
         self.model, self.select, self.random = model, select, np.random.default_rng(seed)
         self.centre = torch.cat([prior.centre.flatten() for prior in model.priors.values()])
-        self.scale = torch.cat([(torch.zeros_like(centre) + scale).flatten() for centre, scale in model.priors.values()])
+        self.scale = torch.cat(
+            [(torch.zeros_like(centre) + scale).flatten() for centre, scale in model.priors.values()]
+        )
         self.batch = int(np.clip(10_000 / min(mean_steps + 1, LONGEST), 12, MOST_BATCH))
         # Loadings of zero are a saddle, so they start at random.
         spread = torch.cat(

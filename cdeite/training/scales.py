@@ -5,10 +5,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from cdeite.models.data import TrainingData
-from cdeite.models.forecast import TAIL
-from cdeite.models.state_space import Parameters
-from cdeite.training.jobs import run_jobs
 from cdeite.likelihoods.gaussian import TAIL, gaussians
 from cdeite.models.data import TrainingData
 from cdeite.training.members import linear_steps

@@ -84,7 +84,9 @@ def _fit_hazards(ensemble: Ensemble, data: TrainingData, batches: list[Positions
         # With no exposure at all, an event in a state that no probe saw would have an unbounded hazard.
         exposure[ends] = np.maximum(share * (right - left), spacing / 100)
         for place, own in enumerate(seen.T):
-            _fit(model, slice(place, place + 1), Hazard(), table, torch.tensor(np.column_stack([exposure, own])), random)
+            _fit(
+                model, slice(place, place + 1), Hazard(), table, torch.tensor(np.column_stack([exposure, own])), random
+            )
         share = expected_share(np.nan_to_num(model.hazards(model(table[ends]))[:, 0].sum(1)) * (right - left))
 
 

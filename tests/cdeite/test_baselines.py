@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from cdeite.models.binned.widths import grid_of
 from scipy.special import expit
 
 import cdeite
@@ -16,7 +17,6 @@ from cdeite.models.binned.bins import CARRIED, SEEN, joined, parts, summarise
 from cdeite.models.binned.layers import Readout
 from cdeite.models.binned.msm import Marginal
 from cdeite.models.binned.transformer import CONTEXT, Streams
-from cdeite.models.binned.widths import grid_of
 from solvers.choice import Solver
 
 CPU, DAYS = torch.device("cpu"), 10

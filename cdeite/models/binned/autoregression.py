@@ -8,16 +8,27 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdeite.models.binned.batches import BinnedRecords, BinnedPlan
-from cdeite.models.binned.bins import FRESH, SEEN, SLACK, Bins, Observed, aged, joined, measured, parts, steady, unmeasured
-from cdeite.models.binned.layers import Readout
-from cdeite.models.binned.member import BinnedState, PlannedDoses
 from cdeite.models.base import Emission
-from cdeite.models.state import State, map_state
-from solvers.control import Control
+from cdeite.models.binned.batches import BinnedPlan, BinnedRecords
+from cdeite.models.binned.bins import (
+    FRESH,
+    SEEN,
+    SLACK,
+    Bins,
+    Observed,
+    aged,
+    joined,
+    measured,
+    parts,
+    steady,
+    unmeasured,
+)
+from cdeite.models.binned.layers import Memory, Readout
+from cdeite.models.binned.member import BinnedState, PlannedDoses
 from cdeite.models.binned.neural import Neural
-from cdeite.models.binned.layers import Memory
+from cdeite.models.state import State, map_state
 from irregular_data.layout import Layout
+from solvers.control import Control
 
 PATTERNS = 128
 
@@ -93,7 +104,10 @@ class Generative(Autoregressive):
         if state is None:
             return super().advance(state, control)
         control, sizes = control.to(self.device), (self.layout.channels - 1, self.layout.inputs)
-        boluses, levels = pad(control.moves.dense(control.channels)[:, 1:], (0, sizes[1])), pad(control.inputs, (sizes[0], 0))
+        boluses, levels = (
+            pad(control.moves.dense(control.channels)[:, 1:], (0, sizes[1])),
+            pad(control.inputs, (sizes[0], 0)),
+        )
         readings, durations = control.readings.dense(control.variables, torch.nan), control.durations.float()
         for rank in range(control.longest):
             going, step = (control.lengths > rank)[:, None], (control.offsets[:-1] + rank).clamp(max=control.steps - 1)

@@ -8,16 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.models.binned.batches import BinnedRecords, BinnedPlan
-from cdeite.models.binned.bins import Bins, Doses, Observed, completed, joined, measured, parts, steady, unmeasured
-from cdeite.models.binned.layers import Backbone, Recurrent
-from cdeite.models.binned.member import PlannedDoses
-from cdeite.models.binned.neural import ORIGINS, Neural, per_value
-from cdeite.models.binned.batches import pick
+from cdeite.likelihoods.gaussian import robust
 from cdeite.models.base import Emission
 from cdeite.models.batch import Targets, totals
-from cdeite.likelihoods.gaussian import robust
-from cdeite.models.binned.layers import Memory, Sequences
+from cdeite.models.binned.batches import BinnedPlan, BinnedRecords, pick
+from cdeite.models.binned.bins import Bins, Doses, Observed, completed, joined, measured, parts, steady, unmeasured
+from cdeite.models.binned.layers import Backbone, Memory, Recurrent, Sequences
+from cdeite.models.binned.member import PlannedDoses
+from cdeite.models.binned.neural import ORIGINS, Neural, per_value
 from irregular_data.layout import Layout
 
 WARM_UP = 0.5  # The share of training for which the iterated decoder is a copy of the encoder.
@@ -94,7 +92,9 @@ class Iterated(Direct):
         memory = tuple(torch.cat(parts).detach() for parts in zip(*memories[: len(origins)], strict=True))
         return torch.cat(states, 1), self._recursion(records, origins, memory, random)
 
-    def _recursion(self, records: BinnedRecords, origins: np.ndarray, memory: Memory, random: np.random.Generator) -> Tensor:
+    def _recursion(
+        self, records: BinnedRecords, origins: np.ndarray, memory: Memory, random: np.random.Generator
+    ) -> Tensor:
         """`memory` has a row for each origin and record."""
         size = len(records.edges)
         record = torch.arange(size, device=self.device).repeat(len(origins))

@@ -8,16 +8,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdeite.models.binned.batches import BinnedPlan
-from cdeite.models.binned.bins import CARRIED, Bins, dose_columns, parts
-from cdeite.models.binned.layers import Lags, Sequences, with_static
-from cdeite.models.binned.member import Binned, PlannedDoses
-from cdeite.models.binned.batches import BinnedRecords, BinnedWindows, pick
 from cdeite.models.batch import Adjustment, Batch
-from cdeite.models.data import Positions
-from cdeite.models.data import TrainingData
-from cdeite.models.binned.layers import Memory
-from cdeite.models.data import Job
+from cdeite.models.binned.batches import BinnedPlan, BinnedRecords, BinnedWindows, pick
+from cdeite.models.binned.bins import CARRIED, Bins, dose_columns, parts
+from cdeite.models.binned.layers import Lags, Memory, Sequences, with_static
+from cdeite.models.binned.member import Binned, PlannedDoses
+from cdeite.models.data import Job, Positions, TrainingData
 from irregular_data.layout import Layout
 
 ORIGINS, RECORDS = 16, 128  # Decisions for each record, and records at a time.

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from cdeite.likelihoods.gaussian import LOG_SCALES, log_spreads, reading_loss
+from cdeite.likelihoods.gaussian import LOG_SCALES, log_spreads
 from cdeite.models.base import Emission
 from cdeite.models.batch import Batch, Targets, rollout_origins, totals
 from cdeite.models.binned.batches import BinnedRecords, BinnedWindows, pick
@@ -66,7 +66,9 @@ class Neural(Binned):
         log_scale = log_scale + (log_scale.clamp(*LOG_SCALES) - log_scale).detach()
         return torch.stack([since.observed[..., CARRIED, :] + unit * change, log_scale + unit.log()], -1)
 
-    def reading_losses(self, expected: Emission, values: Float[Tensor, "rows readings"]) -> Float[Tensor, "rows readings"]:
+    def reading_losses(
+        self, expected: Emission, values: Float[Tensor, "rows readings"]
+    ) -> Float[Tensor, "rows readings"]:
         """Each reading's loss, and 0 where there is none. In usual changes, so that no bound on the noise is met."""
         usual_change, (mean, log_scale) = self.usual_change[: expected.shape[1]], expected.unbind(-1)
         values, spreads = (
@@ -74,7 +76,9 @@ class Neural(Binned):
             log_spreads(self.layout, torch.arange(len(usual_change)).to(usual_change.device)),
         )
         scaled = torch.stack([mean / usual_change, log_scale - usual_change.log()], -1)
-        losses = surprise_loss(scaled, values.nan_to_num() / usual_change, None if spreads is None else spreads * usual_change)
+        losses = reading_loss(
+            scaled, values.nan_to_num() / usual_change, None if spreads is None else spreads * usual_change
+        )
         return losses * values.isfinite()
 
     def states(self, records: BinnedRecords) -> Sequences:

@@ -9,11 +9,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad, silu
 
+from cdeite.models.binned.autoregression import Autoregressive
 from cdeite.models.binned.batches import BinnedRecords
 from cdeite.models.binned.bins import Bins, dose_columns, unmeasured
-from cdeite.models.binned.layers import Backbone, Sequences
-from cdeite.models.binned.autoregression import Autoregressive
-from cdeite.models.binned.layers import Memory
+from cdeite.models.binned.layers import Backbone, Memory, Sequences
 from irregular_data.layout import Layout
 
 HEADS, DISTANCE, CONTEXT = 2, 15, 48

@@ -113,7 +113,9 @@ class Discovery:
         gram, moment = np.zeros((len(coefficients),) * 2), np.zeros(len(coefficients))
         for index, recursion in enumerate(recursions):
             errors, *_, slopes = recursion.run(coefficients, self.gain, slopes=True)
-            weight = (TAIL * self.noise / errors.abs()).clamp(max=1) * (weights[index][recursion.lane] if weights else 1)
+            weight = (TAIL * self.noise / errors.abs()).clamp(max=1) * (
+                weights[index][recursion.lane] if weights else 1
+            )
             weighted = slopes.T * weight
             gram, moment = gram + (weighted @ slopes).numpy(), moment + (weighted @ errors).numpy()
         return gram, moment

@@ -77,8 +77,12 @@ class System(SequenceModel):
     def labelled(self, coefficients: Float[Tensor, "rows terms"]) -> pd.DataFrame:
         """In the user's units, with a column for each variable and term."""
         terms = [(state, term) for state, one in enumerate(self.equations) for term in one.terms]
-        *labels, units = zip(*((self.modelled[own], *self.basis.describe(own, term)) for own, term in terms), strict=True)
-        return pd.DataFrame(coefficients.numpy() * units, columns=pd.MultiIndex.from_arrays(labels, names=["variable", "term"]))
+        *labels, units = zip(
+            *((self.modelled[own], *self.basis.describe(own, term)) for own, term in terms), strict=True
+        )
+        return pd.DataFrame(
+            coefficients.numpy() * units, columns=pd.MultiIndex.from_arrays(labels, names=["variable", "term"])
+        )
 
     def learn(self, data: TrainingData, adjustment: Adjustment, most_updates: int | None = None) -> Job:
         """The search for its terms has fitted their coefficients too."""

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cdeite.models.base import Emission, SequenceModel
+from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.encoder import Encoder
 from cdeite.models.fields import relaxing_field, smoothing_jump
