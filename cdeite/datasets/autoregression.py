@@ -1,16 +1,15 @@
 """Autoregressive covariates and a hidden confounder: the simulator that LipCDE (Cao et al., 2023) is tested on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import expit
 
-from cdeite.datasets.policy import Fixed, Policy
 from cdeite.datasets.recorder import Recorder
-from cdeite.datasets.simulation import After, Answer, Simulation, generator, require_whole, whole_course
-from cdeite.datasets.tumour_growth import day_of
+from cdeite.datasets.simulation import After, Answer, Simulation, generator, require_whole
+from cdeite.datasets.steps import doses_by_step, step_of
 from irregular_data.decision import Decision, Treatments
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
@@ -36,14 +35,27 @@ def hidden_confounder(
     slope: float = 30.0,
     noise: float = 0.0,
 ) -> Simulation:
-    """20 to 29 daily visits. The oracle conditions on the subject's true covariates and hidden factors.
+    """20 to 29 daily visits, in which hidden factors drive three treatments and the outcome.
 
-    `mean` is the course with no noise after the decision, and `draw` has the subject's own noise.
     A time within a day reads that day's outcome, and a dose within a day first shows on the next.
 
-    `world` draws the coefficients, and `seed` the subjects. `confounding` is the share of the `hidden` factors in the
-    outcome and in each decision, whose steepness is `slope`. A visit after the first goes unrecorded with chance
-    `missing`, but its doses never do. `noise` is the outcome's measurement error.
+    Args:
+        subjects: How many to simulate.
+        seed: The same seed gives the same cohort.
+        world: Draws the coefficients. Cohorts with one `world` and different seeds can train and test each other.
+        confounding: The hidden factors' share in the outcome and in each decision, from 0 to 1.
+        missing: The probability that a visit after the first goes unrecorded. Its doses are always recorded.
+        hidden: The number of hidden factors. The first drives treatment, and their mean the outcome.
+        slope: The logistic slope of each decision. 0 randomises treatment.
+        noise: The standard deviation of the outcome's measurement error.
+
+    Returns:
+        A simulation whose oracle conditions on the true covariates and hidden factors. `mean` is the course with no
+        noise after the decision, and `draw` has the subject's own noise.
+
+    Example:
+        >>> cdeite.datasets.hidden_confounder(20, missing=0.3).cohort.names("treatment")
+        ['a1', 'a2', 'a3']
     """
     rng = generator(subjects, seed, confounding=confounding, missing=missing, slope=slope, noise=noise)
     require_whole(0, world=world)
@@ -53,10 +65,10 @@ def hidden_confounder(
     system = Autoregression.draw(world, rng.normal(0, 2, (subjects, SEEN + hidden)), confounding, noise, seed)
     end = rng.integers(19, 29, subjects)
     days, recorder = end.max() + 1, Recorder(VARIABLES, "day")
-    (shocks, errors), doses = system.noise(days), np.zeros((days, subjects, SEEN))
+    (innovations, errors), doses = system.noise(days), np.zeros((days, subjects, SEEN))
     states = [system.start]
     for day in range(days):
-        states.append(system.step(states, doses[:day], shocks[day]))
+        states.append(system.step(states, doses[:day], innovations[day]))
         rows = np.flatnonzero(day <= end)
         values = np.c_[system.outcome(states[-1]) + errors[day], states[-1][:, :SEEN]][rows]
         values[(rng.random(len(rows)) < missing) & (day > 0)] = np.nan
@@ -65,14 +77,11 @@ def hidden_confounder(
 
         rows = np.flatnonzero(day < end)
         recent = np.sum(states[-LAGS:], axis=0)[rows]
-        chances = expit(slope * (confounding * recent[:, [SEEN]] + (1 - confounding) * recent[:, :SEEN]))
-        for index, chance in enumerate(chances.T):
-            policy = Policy(chance, Fixed(1.0))
-            dose = policy.decide(rng, len(rows))
-            recorder.treat(rows, None, float(day), 1 + SEEN + index, dose, policy, Policy(0.5, policy.dose))
-            doses[day, rows, index] = np.nan_to_num(dose)
+        log_odds = slope * (confounding * recent[:, [SEEN]] + (1 - confounding) * recent[:, :SEEN])
+        for index, probability in enumerate(expit(log_odds).T):
+            doses[day, rows, index] = recorder.decide(rng, rows, float(day), 1 + SEEN + index, probability)
     always = Plan().bolus("a1", 1, every=1).bolus("a2", 1, every=1).bolus("a3", 1, every=1)
-    return recorder.finish({}, end, (end // 2).astype(float), 5.0, {"none": Plan(), "all": always}, system)
+    return recorder.finish({}, end, end // 2, 5.0, {"none": Plan(), "all": always}, system)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +91,8 @@ class Autoregression:
     memory: Float[np.ndarray, "lags parts"]
     response: Float[np.ndarray, "lags treatments parts"]
     start: Float[np.ndarray, "subjects parts"]  # On the day before the record starts.
-    share: float
-    error: float
+    share: float  # Of the hidden factors in the outcome.
+    error: float  # The standard deviation of the outcome's measurement.
     seed: int
 
     @classmethod
@@ -103,30 +112,25 @@ class Autoregression:
         self,
         states: list[Float[np.ndarray, "*rows parts"]],
         doses: Float[np.ndarray, "days rows treatments"],
-        shock: Float[np.ndarray, "*rows parts"],
+        innovation: Float[np.ndarray, "*rows parts"],
     ) -> Float[np.ndarray, "*rows parts"]:
         """Today's state, from the states and doses up to yesterday's."""
         carried = sum(state * weight for state, weight in zip(reversed(states), self.memory, strict=False))
         caused = sum(dose @ weight for dose, weight in zip(doses[::-1], self.response, strict=False))
-        return np.clip((carried + caused) / LAGS + shock, -1, 1)
+        return np.clip((carried + caused) / LAGS + innovation, -1, 1)
 
     def outcome(self, state: Float[np.ndarray, "*rows parts"]) -> Float[np.ndarray, "*rows"]:
         return self.share * state[..., SEEN:].mean(axis=-1) + (1 - self.share) * state[..., :SEEN].mean(axis=-1)
 
-    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
-        subjects, asked = decision.cohort.subjects, day_of(decision.at[:, None] + after)
+    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> Iterator[Answer]:
+        subjects, asked = decision.cohort.subjects, step_of(decision.at[:, None] + after)
         days = asked.max(initial=0) + 1
-        shocks, errors = (part[:, subjects] for part in self.noise(days))
-        past_shocks = shocks * (np.arange(days)[:, None] <= day_of(decision.at))[..., None]
-        answers = []
+        innovations, errors = (part[:, subjects] for part in self.noise(days))
+        past_innovations = innovations * (np.arange(days)[:, None] <= step_of(decision.at))[..., None]
         for plan in plans:
-            course, doses = whole_course(decision, plan), np.zeros((days + 1, len(subjects), SEEN))
-            place = day_of(course["time"].to_numpy()), course["row"], course["variable"] - 1 - SEEN
-            np.add.at(doses, place, course["value"])
-            states = [self.start[subjects]]
+            doses, states = doses_by_step(decision, plan, days), [self.start[subjects]]
             for day in range(days):
-                states.append(self.step(states, doses[:day], np.stack([past_shocks[day], shocks[day]])))
+                states.append(self.step(states, doses[:day], np.stack([past_innovations[day], innovations[day]])))
             outcomes = self.outcome(np.stack(states[1:], axis=2))
             outcomes[1] += errors.T
-            answers.append(np.take_along_axis(outcomes, asked[None], axis=-1)[..., None])
-        return answers
+            yield np.take_along_axis(outcomes, asked[None], axis=-1)[..., None]

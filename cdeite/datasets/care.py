@@ -8,68 +8,73 @@ from jaxtyping import Bool, Float
 
 from cdeite.datasets.kinetics import SITE
 from cdeite.datasets.physiology import KalmanOracle, Physiology, Traits
-from cdeite.datasets.policy import Policy, Values
+from cdeite.datasets.policy import DosingPolicy, Values
 from cdeite.datasets.recorder import Recorder, Subjects
 
-Chart = dict[str, Values]  # Each variable's latest value, NaN before its first.
+Latest = dict[str, Values]  # Each variable's latest value, NaN before its first.
+Doses = Float[np.ndarray, "treatments rows"]  # NaN where none is given.
 
 
 @dataclass(frozen=True)
-class Care:
+class CarePolicy:
+    """When subjects are measured, treated and leave, as functions of their latest recorded values."""
+
     panels: tuple[int, ...]  # The panel of each measured variable. A panel's variables are measured together.
-    watch: Callable[[Chart], Sequence[Values]]  # Each panel's intensity.
-    treat: Callable[[Chart, float], Sequence[Policy]]  # Each treatment's policy, at this confounding.
+    sampling: Callable[[Latest], Sequence[Values]]  # Each panel's intensity.
+    treat: Callable[[Latest, float], Sequence[DosingPolicy]]  # Each treatment's policy, at this confounding.
     confounding: float
     at_visits: bool = False  # Whether treatment is decided at each measurement, or has intensities of its own.
-    hazards: Callable[[Chart], dict[str, Values]] = lambda _: {}  # Of each event that ends follow-up.
+    hazards: Callable[[Latest], dict[str, Values]] = lambda _: {}  # Of each event that ends follow-up.
 
 
-def chart_of(body: Physiology, latest: Float[np.ndarray, "variables rows"]) -> Chart:
-    return {variable.name: values for variable, values in zip(body.variables, latest, strict=True)}
+def by_name(physiology: Physiology, latest: Float[np.ndarray, "variables rows"]) -> Latest:
+    return {variable.name: values for variable, values in zip(physiology.variables, latest, strict=True)}
 
 
 def run(
-    body: Physiology, care: Care, traits: Traits, end: Values, rng: np.random.Generator, seed: int
+    physiology: Physiology, care: CarePolicy, traits: Traits, end: Values, rng: np.random.Generator, seed: int
 ) -> tuple[Recorder, KalmanOracle]:
     """Measure everything at time 0, then follow each subject to its `end`, or to an event before it."""
-    ward = _Ward(body, care, traits, rng)
+    loop = _EventLoop(physiology, care, traits, rng)
     rows, panels = np.arange(len(end)), max(care.panels) + 1
-    ward.measure(rows, np.zeros(len(end)), np.ones((panels, len(end)), bool), np.zeros((panels, len(end))))
+    loop.measure(rows, np.zeros(len(end)), np.ones((panels, len(end)), bool), np.zeros((panels, len(end))))
     while len(rows):
-        rows = ward.step(rows, end[rows])
-    return ward.recorder, KalmanOracle(body, traits, seed, *map(np.concatenate, zip(*ward.hidden, strict=True)))
+        rows = loop.step(rows, end[rows])
+    return loop.recorder, KalmanOracle(physiology, traits, seed, *map(np.concatenate, zip(*loop.hidden, strict=True)))
 
 
-class _Ward:
-    def __init__(self, body: Physiology, care: Care, traits: Traits, rng: np.random.Generator) -> None:
-        self.body, self.care, self.traits, self.rng = body, care, traits, rng
-        self.recorder = Recorder(body.variables, body.time_unit)
+class _EventLoop:
+    """The true state of every subject, each on its own clock."""
+
+    def __init__(self, physiology: Physiology, care: CarePolicy, traits: Traits, rng: np.random.Generator) -> None:
+        self.physiology, self.care, self.traits, self.rng = physiology, care, traits, rng
+        self.recorder = Recorder(physiology.variables, physiology.time_unit)
         self.now = np.zeros(len(traits))
-        self.factors = rng.normal(size=(len(traits), len(body.memory)))
-        self.drugs = body.kinetics.untreated(len(traits))
-        self.latest = np.full((len(body.variables), len(traits)), np.nan)
+        self.factors = rng.normal(size=(len(traits), len(physiology.memory)))
+        self.drugs = physiology.kinetics.untreated(len(traits))
+        self.latest = np.full((len(physiology.variables), len(traits)), np.nan)
         self.hidden: list[tuple[Subjects, Values, Float[np.ndarray, "rows factors"]]] = []
 
     def step(self, rows: Subjects, end: Values) -> Subjects:
         """Move each subject to its next event, the first of competing exponential clocks. Returns those who stay."""
-        start, watch = self.now[rows], self.care.watch(self._chart(rows))
-        policies = [] if self.care.at_visits else self._policies(rows)
-        hazards = self.care.hazards(self._chart(rows))
-        chances = (policy.chance for _, policy, _ in policies)
-        intensities = np.array(np.broadcast_arrays(*watch, *chances, *hazards.values()))
-        rings = start + self.rng.exponential(size=intensities.shape) / intensities
-        self.now[rows] = stop = np.minimum(rings.min(axis=0), end)
-        fired, events = np.split(rings == stop, [len(watch) + len(policies)])
+        start, latest = self.now[rows], self._latest(rows)
+        sampling, hazards = self.care.sampling(latest), self.care.hazards(latest)
+        policies = [] if self.care.at_visits else self.care.treat(latest, self.care.confounding)
+        dosing = (policy.propensity for policy in policies)
+        intensities = np.array(np.broadcast_arrays(*sampling, *dosing, *hazards.values()))
+        arrivals = start + self.rng.exponential(size=intensities.shape) / intensities
+        self.now[rows] = stop = np.minimum(arrivals.min(axis=0), end)
+        fired, events = np.split(arrivals == stop, [len(sampling) + len(policies)])
         for reason, happened in zip(hazards, events, strict=True):
             self.recorder.leave(rows[happened], stop[happened], reason)
 
-        shock = self.rng.normal(size=(len(rows), len(self.body.memory)))
-        self.factors[rows] = self.body.drift(self.factors[rows], stop - start, shock)
-        self.drugs[rows] = self.body.kinetics.flow(self.drugs[rows], stop - start)
-        self.measure(rows, start, fired[: len(watch)], intensities)
-        for given, (variable, policy, reference) in zip(fired[len(watch) :], policies, strict=True):
-            dose = np.where(given, policy.dose.draw(self.rng, len(rows)), np.nan)
-            self._give(rows, start, variable, dose, policy, reference)
+        normals = self.rng.normal(size=(len(rows), len(self.physiology.memory)))
+        self.factors[rows] = self.physiology.drift(self.factors[rows], stop - start, normals)
+        self.drugs[rows] = self.physiology.kinetics.flow(self.drugs[rows], stop - start)
+        self.measure(rows, start, fired[: len(sampling)], intensities)
+        if policies:
+            amounts = [policy.dose.draw(self.rng, len(rows)) for policy in policies]
+            self._give(rows, start, np.where(fired[len(sampling) :], amounts, np.nan), policies, latest)
         return rows[(stop < end) & ~events.any(axis=0)]
 
     def measure(
@@ -81,34 +86,31 @@ class _Ward:
     ) -> None:
         """Take the panels that fired, and make any decision that goes with a visit."""
         self.hidden.append((rows, self.now[rows], self.factors[rows]))
-        shock = self.rng.normal(size=(len(rows), len(self.body.noise)))
-        readings = self.body.reading(self.factors[rows], self.drugs[rows, :, SITE], self.traits[rows], shock)
+        normals = self.rng.normal(size=(len(rows), len(self.physiology.noise)))
+        readings = self.physiology.reading(self.factors[rows], self.drugs[rows, :, SITE], self.traits[rows], normals)
         for variable, panel in enumerate(self.care.panels):
             value = np.where(fired[panel], readings[:, variable], np.nan)
             self.recorder.measure(rows, start, self.now[rows], variable, value, intensities[panel])
             self._note(rows, variable, value)
         if self.care.at_visits:
             rows = rows[fired.any(axis=0)]
-            for variable, policy, reference in self._policies(rows):
-                self._give(rows, None, variable, policy.decide(self.rng, len(rows)), policy, reference)
+            latest = self._latest(rows)
+            policies = self.care.treat(latest, self.care.confounding)
+            self._give(rows, None, np.array([one.decide(self.rng, len(rows)) for one in policies]), policies, latest)
 
     def _give(
-        self, rows: Subjects, start: Values | None, variable: int, dose: Values, policy: Policy, reference: Policy
+        self, rows: Subjects, start: Values | None, doses: Doses, policies: Sequence[DosingPolicy], latest: Latest
     ) -> None:
-        self.recorder.treat(rows, start, self.now[rows], variable, dose, policy, reference)
-        given = ~np.isnan(dose)
-        self.drugs[rows[given]] = self.body.kinetics.give(self.drugs[rows[given]], variable, dose[given])
-        self._note(rows, variable, dose)
+        """Give what `policies` drew from these `latest` values, and record how likely it was with no confounding."""
+        treatments = zip(doses, policies, self.care.treat(latest, 0), strict=True)
+        for variable, (dose, policy, reference) in enumerate(treatments, len(self.physiology.noise)):
+            self.recorder.treat(rows, start, self.now[rows], variable, dose, policy, reference)
+            given = ~np.isnan(dose)
+            self.drugs[rows[given]] = self.physiology.kinetics.give(self.drugs[rows[given]], variable, dose[given])
+            self._note(rows, variable, dose)
 
     def _note(self, rows: Subjects, variable: int, value: Values) -> None:
         self.latest[variable, rows] = np.where(np.isnan(value), self.latest[variable, rows], value)
 
-    def _chart(self, rows: Subjects) -> Chart:
-        return chart_of(self.body, self.latest[:, rows])
-
-    def _policies(self, rows: Subjects) -> list[tuple[int, Policy, Policy]]:
-        """Each treatment's position, its policy, and its policy without confounding."""
-        chart, positions = self._chart(rows), range(len(self.body.noise), len(self.body.variables))
-        return list(
-            zip(positions, self.care.treat(chart, self.care.confounding), self.care.treat(chart, 0), strict=True)
-        )
+    def _latest(self, rows: Subjects) -> Latest:
+        return by_name(self.physiology, self.latest[:, rows])

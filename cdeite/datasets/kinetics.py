@@ -11,10 +11,10 @@ from irregular_data.decision import Treatments
 from irregular_data.variables import Variable
 
 Drugs = Float[np.ndarray, "*rows channels 3"]
-ORDERED, DEPOT, SITE = range(3)
+ORDERED, DEPOT, SITE = range(3)  # The last axis of `Drugs`: the rate ordered, and the level in each compartment.
 
 
-def walk(
+def events_by_rank(
     offsets: Int[np.ndarray, " subjects+1"],
 ) -> Iterator[tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]]:
     """Everyone's first event, then everyone's second, and so on: the subjects that have one, and its position."""
@@ -24,7 +24,7 @@ def walk(
         yield rows, offsets[rows] + rank
 
 
-class Kinetics:
+class DepotKinetics:
     """A depot follows the ordered level, and the site of action follows the depot. A bolus enters the depot.
 
     There is a channel per treatment, or per category of a choice, whose ordered level is then 0 or 1.
@@ -66,7 +66,7 @@ class Kinetics:
         drugs, now = drugs.copy(), np.zeros(len(drugs))
         drugs[..., ORDERED] = 0  # A plan restates whatever goes on running.
         levels = self.flow(drugs[:, None], after[None])[..., SITE]
-        for rows, events in walk(plan.offsets):
+        for rows, events in events_by_rank(plan.offsets):
             time = plan.time[events]
             drugs[rows] = self.give(self.flow(drugs[rows], time - now[rows]), plan.variable[events], plan.value[events])
             now[rows] = time

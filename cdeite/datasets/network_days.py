@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -10,10 +11,10 @@ import xarray as xr
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
-from cdeite.datasets.policy import Fixed, Policy, Values
+from cdeite.datasets.policy import Values
 from cdeite.datasets.recorder import Recorder
-from cdeite.datasets.simulation import After, Answer, Simulation, whole_course
-from cdeite.datasets.tumour_growth import day_of
+from cdeite.datasets.simulation import After, Answer, Simulation
+from cdeite.datasets.steps import doses_by_step, step_of
 from irregular_data.decision import Decision, Plans, Treatments
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph
@@ -21,7 +22,7 @@ from irregular_data.neighbours import decide_together
 from irregular_data.plan import Plan
 from irregular_data.variables import Variable
 
-State = Float[np.ndarray, "*batch subjects worlds"]
+State = Float[np.ndarray, "*batch subjects worlds"]  # A world is one assignment of plans to all subjects.
 Step = Callable[[csr_array, State, State, State, State], tuple[State, State]]
 HORIZON, NOISE = 5.0, 0.01
 WORLDS = 256  # Simulated at once.
@@ -35,17 +36,30 @@ def both_ways(one: Int[np.ndarray, " links"], other: Int[np.ndarray, " links"]) 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NetworkSimulation(Simulation):
-    """Its cohort has a graph. `mean` is the course from the true state with no noise after the decision."""
+    """A simulation on a graph. `mean` is the course from the true state with no noise after the decision."""
 
-    oracle: "Days"
+    oracle: "DailyNetwork"
 
     def predict(self, *, at: Any = None, after: Any, plans: Mapping[str, Plans] | None = None) -> xr.Dataset:
+        """As `Simulation.predict`. Subjects that `at` omits are simulated too, since they affect the others."""
         decision, asked = decide_together(self.cohort, at)
         shared = None if at is None else dict(zip(decision.cohort.subjects.tolist(), decision.at.tolist(), strict=True))
         return super().predict(at=shared, after=after, plans=plans).isel(subject=asked)
 
     def graph_effects(self, plan: Plans, *, versus: Plans, at: Any = None, after: Any) -> xr.Dataset:
-        """The truth for `cdeite.graph_effects`. Each subject's direct effect is simulated in a world of its own."""
+        """The truth for `cdeite.graph_effects`. Each subject's direct effect takes a simulation of its own.
+
+        Args:
+            plan, versus, at, after: As in `effect`.
+
+        Returns:
+            `mean`, with a dimension `effect` of "direct", "spillover" and "total".
+
+        Example:
+            >>> simulation = cdeite.datasets.vaccination(30)
+            >>> simulation.graph_effects(Plan().bolus("vaccine", 1), versus=Plan(), at=9, after=3)["mean"].dims
+            ('effect', 'subject', 'after', 'outcome')
+        """
         both = self.predict(at=at, after=after, plans={"plan": plan, "versus": versus})
         decision, _ = decide_together(self.cohort, at)
         everyone, nobody = (both["mean"].sel(plan=name, drop=True) for name in ("plan", "versus"))
@@ -56,8 +70,12 @@ class NetworkSimulation(Simulation):
 
 
 @dataclass(frozen=True, eq=False)
-class Days:
-    """`step` takes the averaging matrix, the outcome, yesterday's drug level, today's doses and the noise."""
+class DailyNetwork:
+    """A daily model on a graph, and its oracle.
+
+    `step` maps the matrix that averages over neighbours, the outcome, yesterday's drug level, today's doses and the
+    noise to tomorrow's outcome and today's drug level.
+    """
 
     variables: tuple[Variable, ...]
     graph: Graph
@@ -69,7 +87,7 @@ class Days:
     def run(
         self,
         rng: np.random.Generator,
-        chance: Callable[[csr_array, Float[np.ndarray, "days subjects"]], Values],
+        propensity: Callable[[csr_array, Float[np.ndarray, "days subjects"]], Values],
         amounts: Sequence[float],
         observed: float,
         days: int,
@@ -77,27 +95,23 @@ class Days:
         static: Mapping[str, Any],
         plans: dict[str, Plan],
     ) -> NetworkSimulation:
-        """`chance` of each treatment reads only the latest measurements, as they stood on each day so far."""
+        """Simulate usual care. `propensity` reads only the latest measurements, as they stood on each day so far."""
         if not isinstance(observed, Real) or not 0 < float(observed) <= 1:
-            raise DataError(f"observed={observed!r} must be a chance above 0 and at most 1.")
+            raise DataError(f"observed={observed!r} must be a probability above 0 and at most 1.")
         recorder, rows, noise = Recorder(self.variables, "day"), np.arange(len(self.first)), self._noise(days)
         level, drug, seen = self.first[:, None], np.zeros((len(rows), 1)), [self.first]
         recorder.measure(rows, 0.0, 0.0, 0, self.first, observed)
         for day in range(days):
-            mean, doses = self._mean(day), []
-            for variable, amount in enumerate(amounts, 1):
-                policy = Policy(chance(mean, np.array(seen)), Fixed(amount))
-                doses.append(policy.decide(rng, len(rows)))
-                recorder.treat(rows, None, float(day), variable, doses[-1], policy, Policy(0.5, policy.dose))
-            level, drug = self.step(mean, level, drug, np.nan_to_num(doses)[..., None], noise[day])
+            averaging = self._averaging(day)
+            decide = partial(recorder.decide, rng, rows, float(day), probability=propensity(averaging, np.array(seen)))
+            doses = np.array([decide(variable, amount=amount) for variable, amount in enumerate(amounts, 1)])
+            level, drug = self.step(averaging, level, drug, doses[..., None], noise[day])
             measured = rng.random(len(rows)) < observed
             recorder.measure(rows, float(day), day + 1.0, 0, np.where(measured, level[:, 0], np.nan), observed)
             seen.append(np.where(measured, level[:, 0], seen[-1]))
-        ends, decisions = (np.full(len(rows), float(time)) for time in (days, at))
-        plain = recorder.finish(static, ends, decisions, HORIZON, dict(plans), self)
-        return NetworkSimulation(
-            **vars(plain) | {"cohort": replace(plain.cohort, graph=self.graph, person=self.person)}
-        )
+        plain = recorder.finish(static, np.full(len(rows), days), at, HORIZON, plans, self)
+        cohort = replace(plain.cohort, graph=self.graph, person=self.person)
+        return NetworkSimulation(**vars(plain) | {"cohort": cohort})
 
     def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
         subjects, doses = decision.cohort.subjects, self._doses(decision, plans, after)
@@ -115,12 +129,10 @@ class Days:
         return np.concatenate(parts)[..., None]
 
     def _doses(self, decision: Decision, plans: Sequence[Treatments], after: After) -> State:
-        days = day_of(decision.at + after.max()).max() + 1
+        days = step_of(decision.at + after.max()).max() + 1
         doses = np.zeros((days, len(self.variables) - 1, len(self.first), len(plans)))
         for world, plan in enumerate(plans):
-            course = whole_course(decision, plan)
-            place = day_of(course["time"].to_numpy()), course["variable"] - 1, decision.cohort.subjects[course["row"]]
-            np.add.at(doses[..., world], place, course["value"])
+            doses[..., decision.cohort.subjects, world] = doses_by_step(decision, plan, days).mT
         return doses
 
     def _paths(self, decision: Decision, doses: State, after: After, noisy: bool) -> State:
@@ -128,15 +140,15 @@ class Days:
         at, noise = np.zeros(len(self.first)), self._noise(len(doses))
         at[decision.cohort.subjects] = decision.at
         if not noisy:
-            noise *= np.arange(len(doses))[:, None, None] < day_of(at)[:, None]
+            noise *= np.arange(len(doses))[:, None, None] < step_of(at)[:, None]
         drug = np.zeros(doses.shape[2:])
         levels = [self.first[:, None] + drug]
         for day in range(len(doses) - 1):
-            level, drug = self.step(self._mean(day), levels[-1], drug, doses[day], noise[day])
+            level, drug = self.step(self._averaging(day), levels[-1], drug, doses[day], noise[day])
             levels.append(level)
-        return np.stack(levels, 1)[np.arange(len(at))[:, None], day_of(at[:, None] + after)]
+        return np.stack(levels, 1)[np.arange(len(at))[:, None], step_of(at[:, None] + after)]
 
-    def _mean(self, day: int) -> csr_array:
+    def _averaging(self, day: int) -> csr_array:
         return self.graph.at(np.full(len(self.first), day)).averaging(len(self.first))
 
     def _noise(self, days: int) -> State:

@@ -1,18 +1,15 @@
 """Simulators whose units affect their neighbours: vaccination on a network, and the regions of a tumour."""
 
-from numbers import Integral
-
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import expit
 
 from cdeite.datasets import tumour_care
-from cdeite.datasets.network_days import Days, NetworkSimulation, State, both_ways
+from cdeite.datasets.network_days import DailyNetwork, NetworkSimulation, State, both_ways
 from cdeite.datasets.policy import Values
-from cdeite.datasets.simulation import generator
-from cdeite.datasets.tumour_growth import CAPACITY, MAX_DIAMETER, MAX_VOLUME, Tumours, diameter
-from irregular_data.errors import DataError
+from cdeite.datasets.simulation import generator, require_whole
+from cdeite.datasets.tumour_growth import MAX_DIAMETER, MAX_VOLUME, Tumours, diameter
 from irregular_data.plan import Plan
 from irregular_data.variables import Variable
 
@@ -33,12 +30,26 @@ def vaccination(
     degree: int = 6,
     observed: float = 1.0,
 ) -> NetworkSimulation:
-    """Fourteen days on a network of communities, after Jiang and others (2023).
+    """Immunity over fourteen days on a network of communities, after Jiang and others (2023).
 
-    Low recent immunity, a subject's own or its neighbours', brings doses (`confounding`). A dose raises immunity by
-    3% a day, halving daily. `spillover` scales all that neighbours do: at 1 their doses count a third as much as a
-    subject's own. `contagion` is a further daily pull, in logs, towards their mean immunity. `degree` is the mean
-    number of neighbours, and `observed` the chance of a measurement on any day but the first.
+    A dose raises immunity by 3% a day, halving daily.
+
+    Args:
+        subjects: How many to simulate.
+        seed: The same seed gives the same cohort.
+        confounding: How strongly low recent immunity, a subject's own or its neighbours', brings doses.
+        spillover: Scales all that neighbours do. At 1 their doses count a third as much as a subject's own.
+        contagion: A further daily pull, in logs, towards the neighbours' mean immunity.
+        degree: The mean number of neighbours.
+        observed: The probability of a measurement on any day but the first.
+
+    Returns:
+        A simulation whose cohort has a graph, and which also has `graph_effects`. `mean` is the course from the true
+        state with no noise after the decision.
+
+    Example:
+        >>> list(cdeite.datasets.vaccination(30, spillover=3).plans)
+        ['none', 'once', 'daily']
     """
     rng = generator(subjects, seed, confounding=confounding, spillover=spillover, contagion=contagion, degree=degree)
     community = np.arange(subjects) // COMMUNITY
@@ -47,23 +58,24 @@ def vaccination(
     graph = both_ways(one, np.where(rng.random(len(one)) < INSIDE, near, rng.integers(subjects, size=len(one))))
     topics = rng.gamma(1 + 2.0 * (np.arange(TOPICS) == community[:, None] % TOPICS))
     topics /= topics.sum(1, keepdims=True)
-    leaning, vigour = rng.uniform(-1, 1, (2, TOPICS)) @ topics.T
+    treatment_bias, growth = rng.uniform(-1, 1, (2, TOPICS)) @ topics.T
     centre, lowest, highest = STAGES[rng.integers(len(STAGES), size=subjects)].T
 
     def step(mean: csr_array, level: State, drug: State, doses: State, noise: State) -> tuple[State, State]:
-        drug, around = drug / 2 + doses[0], _around(mean, level)
-        own = 0.001 * (vigour[:, None] - np.log10(10 / level)) + 0.03 * drug
-        theirs = 0.001 / 3 * (mean @ vigour[:, None] - np.log10(10 / around) * (mean.sum(1)[:, None] > 0))
+        drug, around = drug / 2 + doses[0], _neighbour_mean(mean, level)
+        own = 0.001 * (growth[:, None] - np.log10(10 / level)) + 0.03 * drug
+        theirs = 0.001 / 3 * (mean @ growth[:, None] - np.log10(10 / around) * (mean.sum(1)[:, None] > 0))
         change = own + spillover * (theirs + 0.01 * (mean @ drug)) + contagion * np.log(around / level)
         return np.clip(level * (1 + change + noise), 0.1, 10), drug
 
-    def urge(mean: csr_array, seen: State) -> Values:
+    def propensity(mean: csr_array, seen: State) -> Values:
         recent = seen[-6:].mean(0)
-        return 10 - recent - _around(mean, recent[:, None])[:, 0] + leaning + mean @ leaning / 3
+        need = 10 - recent - _neighbour_mean(mean, recent[:, None])[:, 0]
+        return expit(confounding * (need + treatment_bias + mean @ treatment_bias / 3))
 
-    days = Days(VARIABLES, graph, np.clip(rng.normal(centre), lowest, highest), step, seed)
+    network = DailyNetwork(VARIABLES, graph, np.clip(rng.normal(centre), lowest, highest), step, seed)
     static = {f"topic{index}": column for index, column in enumerate(topics.T)}
-    return days.run(rng, lambda *known: expit(confounding * urge(*known)), (1.0,), observed, 14, 9, static, PLANS)
+    return network.run(rng, propensity, (1.0,), observed, 14, 9, static, PLANS)
 
 
 def tumour_regions(
@@ -79,13 +91,26 @@ def tumour_regions(
 ) -> NetworkSimulation:
     """Regions that each grow as a `tumour` does, 15 to a patient. This coupling is ours, and no paper's.
 
-    A region also suffers the share `spillover` of its neighbours' mean kill, and is drawn to their mean volume
-    (`contagion`). Large regions with large neighbours are treated more. With `drift`, each edge gets a new
-    log-normal weight of that spread every ten days.
+    Args:
+        subjects: How many regions to simulate.
+        seed: The same seed gives the same cohort.
+        confounding: How strongly large size, a region's own or its neighbours', brings treatment.
+        spillover: The share of its neighbours' mean cell kill that a region also suffers.
+        contagion: The daily pull towards the neighbours' mean volume.
+        drift: If above 0, each edge gets a new log-normal weight of this spread every ten days.
+        observed: The probability of a measurement on any day but the first.
+        days: The length of follow-up.
+
+    Returns:
+        A simulation whose cohort has a graph, and which also has `graph_effects`. `mean` is the course from the true
+        state with no noise after the decision.
+
+    Example:
+        >>> len(set(cdeite.datasets.tumour_regions(30, days=10).cohort.person))
+        2
     """
     rng = generator(subjects, seed, confounding=confounding, spillover=spillover, contagion=contagion, drift=drift)
-    if not isinstance(days, Integral) or days < 2:
-        raise DataError(f"days={days!r} must be a whole number of at least 2.")
+    require_whole(2, days=days)
     tumours, patient = Tumours.draw(rng, subjects), np.arange(subjects) // REGIONS
     one = np.append(np.arange(subjects), rng.integers(subjects, size=subjects * SHORTCUTS // REGIONS))
     hop = np.where(np.arange(len(one)) < subjects, 1, rng.integers(2, REGIONS - 1, len(one)))
@@ -95,21 +120,21 @@ def tumour_regions(
         graph = graph.sorted(source.ravel(), target.ravel(), rng.lognormal(0, drift, time.size), time.ravel())
 
     def step(mean: csr_array, volume: State, drug: State, doses: State, noise: State) -> tuple[State, State]:
-        drug, radio = drug / 2 + doses[0], doses[1]
-        kill = tumours.chemo_kill[:, None] * drug + tumours.radio_kill[:, None] * (radio + radio**2 / 10)
-        change = tumours.growth[:, None] * np.log(CAPACITY / volume) - kill - spillover * (mean @ kill)
-        change += contagion * (_around(mean, volume) - volume) / MAX_VOLUME
+        growth, kill, drug = tumours.rates(np.s_[:, None], volume, drug, doses)
+        change = growth - kill - spillover * (mean @ kill)
+        change += contagion * (_neighbour_mean(mean, volume) - volume) / MAX_VOLUME
         return np.clip(volume * (1 + change + noise), 1e-6, MAX_VOLUME), drug
 
-    def chance(mean: csr_array, seen: State) -> Values:
+    def propensity(mean: csr_array, seen: State) -> Values:
         size = diameter(seen[-tumour_care.WINDOW :]).mean(0)[:, None]
-        return expit(confounding * ((0.75 * size + 0.25 * _around(mean, size))[:, 0] / MAX_DIAMETER - 0.5))
+        return expit(confounding * ((0.75 * size + 0.25 * _neighbour_mean(mean, size))[:, 0] / MAX_DIAMETER - 0.5))
 
-    world = Days(tumour_care.VARIABLES, graph, tumours.first_volume, step, seed, patient)
+    network = DailyNetwork(tumour_care.VARIABLES, graph, tumours.first_volume, step, seed, patient)
     static = {"type": pd.Categorical.from_codes(tumours.kind, ["I", "II", "III"])}
-    return world.run(rng, chance, tumour_care.DOSES, observed, days, min(days // 2, 10), static, tumour_care.PLANS)
+    at = min(days // 2, 10)
+    return network.run(rng, propensity, tumour_care.DOSES, observed, days, at, static, tumour_care.PLANS)
 
 
-def _around(mean: csr_array, values: State) -> State:
+def _neighbour_mean(mean: csr_array, values: State) -> State:
     """The neighbours' mean, or a unit's own value if it has none."""
     return np.where(mean.sum(1)[:, None] > 0, mean @ values, values)

@@ -6,7 +6,7 @@ Each oracle conditions on the subject's hidden state and parameters, so `mean` i
 import numpy as np
 from scipy.special import expit
 
-from cdeite.datasets.one_decision import State, Study, System
+from cdeite.datasets.one_decision import DosedODE, State, Study
 from cdeite.datasets.policy import Values
 from cdeite.datasets.simulation import Simulation, generator
 from irregular_data.variables import Variable
@@ -15,13 +15,25 @@ from irregular_data.variables import Variable
 def pendulum(
     subjects: int, *, seed: int = 0, confounding: float = 8.0, noise: float = 0.0, irregular: bool = False
 ) -> Simulation:
-    """A linear oscillator, whose gravity is shaken at 10 s. Small swings are treated more.
+    """The angle of a linear oscillator over 15 s, whose gravity a bolus shakes at 10 s.
 
-    The oracle's `mean` conditions on the hidden length and state.
+    Args:
+        subjects: How many to simulate.
+        seed: The same seed gives the same cohort.
+        confounding: How strongly a small first swing brings treatment. 0 randomises it.
+        noise: The standard deviation of a measurement's error, in radians.
+        irregular: Whether visits after the first follow a Poisson process, in place of a grid.
+
+    Returns:
+        A simulation whose oracle conditions on the hidden length and state.
+
+    Example:
+        >>> cdeite.datasets.pendulum(2).at
+        {0: 10.0, 1: 10.0}
     """
     rng = generator(subjects, seed, confounding=confounding, noise=noise)
     length, angle = rng.uniform(0.5, 4.5, subjects), rng.uniform(0.5, 1.5, subjects)
-    system = System(
+    system = DosedODE(
         variables=(Variable("angle", "outcome", "auto", unit="rad"), Variable("shake", "treatment", "bolus")),
         start=np.stack([angle, np.zeros(subjects)]),
         parameters=length[None],
@@ -37,16 +49,27 @@ def pendulum(
 def cardiovascular(
     subjects: int, *, seed: int = 0, confounding: float = 10.0, noise: float = 0.0, irregular: bool = False
 ) -> Simulation:
-    """Venous pressure after a fluid bolus at 15 s. The first arterial pressure sets the chance and the response.
+    """Venous and arterial pressure over 25 s, with a fluid bolus or none at 15 s.
 
-    The oracle's `mean` conditions on the hidden compliance and state. `noise` is in units of 10 mmHg for
-    venous pressure, and 100 mmHg for arterial.
+    Args:
+        subjects: How many to simulate.
+        seed: The same seed gives the same cohort.
+        confounding: How strongly the first arterial pressure, which sets the response, brings fluid. 0 randomises it.
+        noise: The standard deviation of a measurement's error, in 10 mmHg (venous) and 100 mmHg (arterial).
+        irregular: Whether visits after the first follow a Poisson process, in place of a grid.
+
+    Returns:
+        A simulation whose oracle conditions on the hidden compliance and state.
+
+    Example:
+        >>> cdeite.datasets.cardiovascular(2).cohort.names("outcome")
+        ['venous']
     """
     rng = generator(subjects, seed, confounding=confounding, noise=noise)
     start = rng.uniform((3, 75, 0.15, 90), (7, 85, 0.25, 100), (subjects, 4)).T
     rank = (start[1] - 75) / 10
     inflow = 0.1 * (4.5 - rank) ** 4 * np.cos(5 * rank + 2.3) ** 2
-    system = System(
+    system = DosedODE(
         variables=(
             Variable("venous", "outcome", "auto", unit="mmHg"),
             Variable("arterial", "covariate", "auto", unit="mmHg"),
@@ -72,16 +95,29 @@ def dexamethasone(
     irregular: bool = False,
     show_sensitivity: bool = False,
 ) -> Simulation:
-    """The immune response to a virus, under an infusion that a bolus starts at 0.5. Sensitive subjects get it less.
+    """The immune response to a virus over one day, under an infusion that a bolus starts at 0.5.
 
-    The oracle's `mean` conditions on the hidden sensitivity and state. The history barely shows the
-    sensitivity, so it is a hidden confounder unless `show_sensitivity` makes it a static feature.
+    Args:
+        subjects: How many to simulate.
+        seed: The same seed gives the same cohort.
+        confounding: How strongly sensitivity to the drug prevents treatment. 0 randomises it.
+        noise: The standard deviation of a measurement's error.
+        irregular: Whether visits after the first follow a Poisson process, in place of a grid.
+        show_sensitivity: Whether the sensitivity is a static feature. The history barely shows it, so otherwise it
+            is a hidden confounder.
+
+    Returns:
+        A simulation whose oracle conditions on the hidden sensitivity and state.
+
+    Example:
+        >>> list(cdeite.datasets.dexamethasone(2, show_sensitivity=True).cohort.static)
+        ['sensitivity']
     """
     rng = generator(subjects, seed, confounding=confounding, noise=noise)
     start = rng.exponential((10, 10, 0.01, 0.01, 10), (subjects, 5)).T
     start[4] = np.log(start[4])  # The viral load falls too steeply to integrate as it is.
     sensitivity = rng.uniform(1, 16, subjects)
-    system = System(
+    system = DosedODE(
         variables=(
             Variable("innate", "outcome", "auto"),
             Variable("adaptive", "covariate", "auto"),
@@ -108,9 +144,9 @@ def _circulation(state: State, parameters: State, drive: Values) -> list[Values]
 
 def _immunity(state: State, parameters: State, drive: Values) -> list[Values]:
     (innate, adaptive, tissue, plasma, log_virus), (sensitivity,) = state, parameters
-    arousal = 0.2 * np.exp(log_virus) * (1 + innate) + innate**2 / (1 + innate**2)
+    activation = 0.2 * np.exp(log_virus) * (1 + innate) + innate**2 / (1 + innate**2)
     return [
-        arousal - innate * (1 + sensitivity * tissue),
+        activation - innate * (1 + sensitivity * tissue),
         innate,
         plasma - tissue,
         drive - plasma,

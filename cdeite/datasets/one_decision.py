@@ -1,6 +1,6 @@
 """Deterministic systems with one decision: a bolus of amount 1, or none, at a fixed time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.integrate import solve_ivp
 
-from cdeite.datasets.policy import Fixed, Policy, Values
+from cdeite.datasets.policy import Values
 from cdeite.datasets.recorder import Recorder
-from cdeite.datasets.simulation import After, Answer, Simulation, shocks, whole_course
+from cdeite.datasets.simulation import After, Answer, Simulation, common_noise, whole_course
 from irregular_data.decision import Decision, Treatments
 from irregular_data.errors import DataError
 from irregular_data.plan import Plan
@@ -21,7 +21,7 @@ Doses = Float[np.ndarray, "rows doses"]
 
 
 @dataclass(frozen=True, eq=False)
-class System:
+class DosedODE:
     """An ODE driven by the sum over doses of amount * pulse(time since the dose). It is its own oracle."""
 
     variables: tuple[Variable, ...]  # The outcome and any covariates, which lead the state, then the treatment.
@@ -57,20 +57,21 @@ class System:
         asked = order.argsort(axis=1)[None, :, : times.shape[1]]
         return np.take_along_axis(np.stack(states[1:], axis=-1), asked, axis=-1)
 
-    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
-        noise, answers = self.noise[0] * shocks(self.seed, decision, after, 1), []
+    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> Iterator[Answer]:
+        noise = self.noise[0] * common_noise(self.seed, decision, after, 1)
         for plan in plans:
             course = whole_course(decision, plan)
             rank = course.groupby("row").cumcount().to_numpy()
             given, amounts = np.zeros((2, len(decision), rank.max(initial=-1) + 1))
             given[course["row"], rank], amounts[course["row"], rank] = course["time"], course["value"]
             mean = self.solve(decision.cohort.subjects, decision.at[:, None] + after, given, amounts)[0, ..., None]
-            answers.append(np.stack([mean, mean + noise]))
-        return answers
+            yield np.stack([mean, mean + noise])
 
 
 @dataclass(frozen=True)
 class Study:
+    """When a system is measured, and when its one decision is made."""
+
     time_unit: str
     visits: int  # Evenly spaced from 0 to `end`, or as many on average if irregular.
     end: float
@@ -78,19 +79,19 @@ class Study:
     horizon: float
 
     def run(
-        self, system: System, chance: Values, static: dict[str, Any], irregular: bool, rng: np.random.Generator
+        self, system: DosedODE, propensity: Values, static: dict[str, Any], irregular: bool, rng: np.random.Generator
     ) -> Simulation:
-        """Treat with probability `chance`. Irregular visits follow the first as a Poisson process."""
-        size, intensity = len(chance), (self.visits - 1) / self.end
+        """Treat with probability `propensity`. Irregular visits follow the first as a Poisson process."""
+        size, intensity = len(propensity), (self.visits - 1) / self.end
         subjects, recorder = np.arange(size), Recorder(system.variables, self.time_unit)
         times = np.tile(np.linspace(0, self.end, self.visits), (size, 1))
         if irregular:
             times = np.zeros((size, 1))
             while times[:, -1].min() <= self.end:
                 times = np.c_[times, times[:, -1] + rng.exponential(1 / intensity, size)]
-        policy, stops = Policy(chance, Fixed(1.0)), np.minimum(times, self.end)
-        dose = policy.decide(rng, size)
-        states = system.solve(subjects, stops, np.full((size, 1), self.decision), np.nan_to_num(dose)[:, None])
+        dose = recorder.decide(rng, subjects, self.decision, len(system.noise), propensity)
+        stops = np.minimum(times, self.end)
+        states = system.solve(subjects, stops, np.full((size, 1), self.decision), dose[:, None])
 
         starts = np.c_[np.zeros(size), stops[:, :-1]]
         row, visit = (starts < self.end).nonzero()
@@ -98,8 +99,5 @@ class Study:
             value = states[variable, row, visit] + noise * rng.normal(size=len(row))
             value[times[row, visit] > self.end] = np.nan
             recorder.measure(row, starts[row, visit], stops[row, visit], variable, value, intensity)
-        recorder.treat(subjects, None, self.decision, len(system.noise), dose, policy, Policy(0.5, policy.dose))
         plans = {"none": Plan(), "treat": Plan().bolus(system.variables[-1].name, 1)}
-        return recorder.finish(
-            static, np.full(size, self.end), np.full(size, self.decision), self.horizon, plans, system
-        )
+        return recorder.finish(static, np.full(size, self.end), self.decision, self.horizon, plans, system)

@@ -1,6 +1,6 @@
 """Two made-up outcomes that follow real covariates and answer three treatments. Time is counted in steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,8 @@ from scipy.interpolate import BPoly
 from scipy.linalg import expm, solve_continuous_lyapunov
 from scipy.special import expit
 
-from cdeite.datasets.simulation import After, Answer, whole_course
-from cdeite.datasets.tumour_growth import day_of
+from cdeite.datasets.simulation import After, Answer
+from cdeite.datasets.steps import doses_by_step, step_of
 from irregular_data.decision import Decision, Treatments
 from irregular_data.errors import DataError
 
@@ -61,15 +61,15 @@ def matern(rng: np.random.Generator, steps: int, subjects: int, length: float = 
     drift = np.array([[0, 1, 0], [0, 0, 1], [-1, -3, -3]])
     stationary = solve_continuous_lyapunov(drift, -np.diag([0, 0, 16 / 3]))
     move = expm(drift * np.sqrt(5) / length)
-    shock = np.linalg.cholesky(stationary - move @ stationary @ move.T)
+    innovation_scale = np.linalg.cholesky(stationary - move @ stationary @ move.T)
     path, state = np.empty((steps, subjects, 2)), rng.normal(size=(subjects, 2, 3)) @ np.linalg.cholesky(stationary).T
     for step in range(steps):
-        path[step], state = state[..., 0], state @ move.T + rng.normal(size=state.shape) @ shock.T
+        path[step], state = state[..., 0], state @ move.T + rng.normal(size=state.shape) @ innovation_scale.T
     return path
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class SyntheticOutcomes:
     """The outcomes' course under any doses, and so the oracle."""
 
     terms: Float[np.ndarray, "steps subjects 5"]  # The last step's hold from then on.
@@ -85,7 +85,7 @@ class Outcomes:
         path += COVARIATE_WEIGHT * self.terms[..., :2].take(time, axis=0, mode="clip")
         return path, NOISE * instrument.normal(size=path.shape)
 
-    def need(self, subjects: Int[np.ndarray, " rows"], path: Path, now: int) -> ByTreatment:
+    def log_odds(self, subjects: Int[np.ndarray, " rows"], path: Path, now: int) -> ByTreatment:
         """The log odds of each treatment, from the recent outcomes that it acts on and from the covariates."""
         recent = [path[max(now - back, 0) : now + 1].mean(axis=0) for back in LOOK_BACK]
         level = (np.stack(recent, axis=1) * ACTS_ON).sum(axis=2) / ACTS_ON.sum(axis=1)
@@ -93,22 +93,17 @@ class Outcomes:
 
     def give(self, subjects: Int[np.ndarray, " rows"], path: Path, now: int, doses: ByTreatment) -> None:
         """Add these doses' effects to the later steps of `path`. Of doses given together, the strongest counts."""
-        strength, later = doses * expit(self.need(subjects, path, now)), path[now + 1 : now + 1 + len(RESPONSE)]
+        strength, later = doses * expit(self.log_odds(subjects, path, now)), path[now + 1 : now + 1 + len(RESPONSE)]
         later += (strength[..., None] * RESPONSE[: len(later), None]).min(axis=2)
 
-    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
+    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> Iterator[Answer]:
         subjects, asked = decision.cohort.subjects, (decision.at[:, None] + after) / self.step
         require_room(asked.max(initial=0), self.terms.shape[1], "Ask about an earlier time.")
-        asked, rows = day_of(asked), np.arange(len(subjects))[:, None]
-        steps, first = asked.max(initial=0) + 1, len(decision.cohort.variables) - len(ACTS_ON)
+        asked, rows = step_of(asked), np.arange(len(subjects))[:, None]
+        steps = asked.max(initial=0) + 1
         untreated, errors = (part[:, subjects] for part in self.untreated(steps))
-        answers = []
         for plan in plans:
-            course, doses = whole_course(decision, plan), np.zeros((steps + 1, len(subjects), len(ACTS_ON)))
-            place = day_of(course["time"].to_numpy() / self.step), course["row"], course["variable"] - first
-            np.add.at(doses, place, course["value"])
-            path = untreated.copy()
+            doses, path = doses_by_step(decision, plan, steps, self.step), untreated.copy()
             for now in range(steps - 1):
                 self.give(subjects, path, now, doses[now])
-            answers.append(np.stack([path[asked, rows], (path + errors)[asked, rows]]))
-        return answers
+            yield np.stack([path[asked, rows], (path + errors)[asked, rows]])

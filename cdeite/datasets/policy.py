@@ -8,7 +8,7 @@ from jaxtyping import Float
 Values = Float[np.ndarray, " rows"]
 
 
-class Fixed(NamedTuple):
+class FixedDose(NamedTuple):
     """Always the same dose."""
 
     amount: float
@@ -20,7 +20,7 @@ class Fixed(NamedTuple):
         return np.zeros(len(value))
 
 
-class Amount(NamedTuple):
+class LogNormalDose(NamedTuple):
     """A log-normal dose, or with probability `zero` an order to stop."""
 
     median: Values | float
@@ -36,7 +36,7 @@ class Amount(NamedTuple):
         return _log(scale) - np.where(value > 0, (np.log(positive / self.median) / self.spread) ** 2 / 2, 0)
 
 
-class Category(NamedTuple):
+class CategoricalDose(NamedTuple):
     """The code of a category, drawn in proportion to `odds`."""
 
     odds: Float[np.ndarray, "rows categories"]
@@ -48,20 +48,20 @@ class Category(NamedTuple):
         return _log(self.odds[np.arange(len(value)), np.nan_to_num(value).astype(int)] / self.odds.sum(axis=1))
 
 
-class Policy(NamedTuple):
-    """One treatment's propensity. `chance` is a probability at a decision point, or else an intensity."""
+class DosingPolicy(NamedTuple):
+    """How usual care gives one treatment."""
 
-    chance: Values | float
-    dose: Fixed | Amount | Category
+    propensity: Values | float  # A probability at a decision point, or else an intensity.
+    dose: FixedDose | LogNormalDose | CategoricalDose
 
     def decide(self, rng: np.random.Generator, size: int) -> Values:
         """The doses at a decision point, NaN where none is given."""
-        return np.where(rng.random(size) < self.chance, self.dose.draw(rng, size), np.nan)
+        return np.where(rng.random(size) < self.propensity, self.dose.draw(rng, size), np.nan)
 
     def log_density(self, value: Values, decision_point: bool) -> Values:
-        """Of these doses, or of their absence, at one instant."""
-        nothing = _log(1 - self.chance) if decision_point else 0
-        return np.where(np.isnan(value), nothing, _log(self.chance) + self.dose.log_density(value))
+        """The log density of these doses at one instant, where NaN means that none was given."""
+        nothing = _log(1 - self.propensity) if decision_point else 0
+        return np.where(np.isnan(value), nothing, _log(self.propensity) + self.dose.log_density(value))
 
 
 def _log(probability: Values | float) -> Values:

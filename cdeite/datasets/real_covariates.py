@@ -22,10 +22,7 @@ def as_covariates(cohort: Cohort, taken: Sequence[str]) -> Cohort:
 
     A name in `taken` gets the prefix "real_".
     """
-    owner, start, stop = cohort.owner, np.full(len(cohort), np.nan), cohort.last
-    np.fmin.at(start, owner, cohort.time)
-    if cohort.followed is not None:
-        start, stop = np.fmin(start, cohort.followed["start"].to_numpy()), cohort.followed["stop"].to_numpy()
+    owner, start = cohort.owner, cohort.starts
     per_unit = SECONDS[cohort.time_unit] * 1e3
 
     def since(time: np.ndarray, origin: np.ndarray) -> np.ndarray:
@@ -51,7 +48,7 @@ def as_covariates(cohort: Cohort, taken: Sequence[str]) -> Cohort:
         time=since(cohort.time, start[owner]),
         reported=None if cohort.reported is None else since(cohort.reported, start[owner]),
         static=cohort.static.rename(columns=free),
-        last=np.fmax(since(stop, start), 0),
+        last=np.fmax(since(cohort.ends, start), 0),
         followed=None,
         graph=None,
     ).where(~cohort.is_treatment)

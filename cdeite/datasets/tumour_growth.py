@@ -1,15 +1,17 @@
 """Lung tumours under chemotherapy and radiotherapy: the daily model of Geng et al. (2017) and Lim et al. (2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.stats import truncnorm
 
 from cdeite.datasets.policy import Values
-from cdeite.datasets.simulation import After, Answer, whole_course
+from cdeite.datasets.recorder import Subjects
+from cdeite.datasets.simulation import After, Answer
+from cdeite.datasets.steps import doses_by_step, step_of
 from irregular_data.decision import Decision, Treatments
 
 MAX_DIAMETER = 13.0  # cm
@@ -25,6 +27,8 @@ STAGES = np.array(
         (12840, 3.86, 8.82, 13),
     ]
 )
+
+Doses = Float[np.ndarray, "2 rows"]  # Of chemotherapy and of radiotherapy.
 
 
 def diameter(volume: Values) -> Values:
@@ -45,12 +49,18 @@ class Tumours(NamedTuple):
         log_diameter = truncnorm.rvs(*limits, centre, spread, size=subjects, random_state=rng)
         rates = np.zeros((subjects, 2))
         while (redraw := (rates <= 0).any(axis=1)).any():
-            shock = rng.multivariate_normal([0, 0], [[1, 0.87], [0.87, 1]], redraw.sum(), method="cholesky")
-            rates[redraw] = (0.0398, 7e-5) + shock * (0.168, 7.23e-3)
+            normals = rng.multivariate_normal([0, 0], [[1, 0.87], [0.87, 1]], redraw.sum(), method="cholesky")
+            rates[redraw] = (0.0398, 7e-5) + normals * (0.168, 7.23e-3)
         kind = rng.integers(3, size=subjects)
         chemo_kill = rng.normal(0.028, 0.0007, subjects) + 0.0028 * (kind == 2)
         radio_kill = rates[:, 0] + 0.00398 * (kind == 0)
         return cls(kind, np.pi * np.exp(3 * log_diameter) / 6, rates[:, 1], chemo_kill, radio_kill)
+
+    def rates(self, index: Any, volume: Values, drug: Values, doses: Doses) -> tuple[Values, Values, Values]:
+        """Today's relative growth, relative cell kill and chemotherapy level, for the tumours at `index`."""
+        drug, radio = drug / 2 + doses[0], doses[1]
+        growth = self.growth[index] * np.log(CAPACITY / np.where(volume > 0, volume, CAPACITY))
+        return growth, self.chemo_kill[index] * drug + self.radio_kill[index] * (radio + radio**2 / 10), drug
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,43 +80,24 @@ class Growth:
         return np.random.default_rng([self.seed, 3]).normal(0, self.error, (days, len(self.tumours.kind)))
 
     def step(
-        self,
-        subjects: Int[np.ndarray, " rows"],
-        volume: Values,
-        drug: Values,
-        doses: Float[np.ndarray, "2 rows"],
-        noise: Values,
+        self, subjects: Subjects, volume: Values, drug: Values, doses: Doses, noise: Values
     ) -> tuple[Values, Values]:
         """Tomorrow's volume and today's chemotherapy level, from today's volume and doses and yesterday's level."""
-        tumours, (chemo, radio) = self.tumours, doses
-        drug = drug / 2 + chemo
-        growth = tumours.growth[subjects] * np.log(CAPACITY / np.where(volume > 0, volume, CAPACITY))
-        kill = tumours.chemo_kill[subjects] * drug + tumours.radio_kill[subjects] * (radio + radio**2 / 10)
+        growth, kill, drug = self.tumours.rates(subjects, volume, drug, doses)
         return np.clip(volume * (1 + growth - kill + noise), *self.limits), drug
 
-    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> list[Answer]:
-        subjects, asked = decision.cohort.subjects, day_of(decision.at[:, None] + after)
+    def __call__(self, decision: Decision, plans: Sequence[Treatments], after: After) -> Iterator[Answer]:
+        subjects, asked = decision.cohort.subjects, step_of(decision.at[:, None] + after)
         days = asked.max(initial=0) + 1
         noise, errors = self.noise(days)[:, subjects], self.errors(days)[:, subjects]
-        past_noise = noise * (np.arange(days)[:, None] < day_of(decision.at))
-        answers = []
+        past_noise = noise * (np.arange(days)[:, None] < step_of(decision.at))
         for plan in plans:
-            course, doses = whole_course(decision, plan), np.zeros((days + 1, 2, len(subjects)))
-            np.add.at(
-                doses, (day_of(course["time"].to_numpy()), course["variable"] - 1, course["row"]), course["value"]
-            )
+            doses = doses_by_step(decision, plan, days)
             volumes, drug = [np.tile(self.tumours.first_volume[subjects], (2, 1))], np.zeros(len(subjects))
             for day in range(days - 1):
-                volume, drug = self.step(
-                    subjects, volumes[-1], drug, doses[day], np.stack([past_noise[day], noise[day]])
-                )
+                both = np.stack([past_noise[day], noise[day]])  # Of the mean, and of the draw.
+                volume, drug = self.step(subjects, volumes[-1], drug, doses[day].T, both)
                 volumes.append(volume)
             paths = np.stack(volumes, axis=-1)
             paths[1] += errors.T
-            answers.append(np.take_along_axis(paths, asked[None], axis=-1)[..., None])
-        return answers
-
-
-def day_of(time: Float[np.ndarray, "*shape"]) -> Int[np.ndarray, "*shape"]:
-    # The margin keeps a sum such as 0.1 + 2.9 on its intended day.
-    return np.floor(time + 1e-9).astype(np.int64)
+            yield np.take_along_axis(paths, asked[None], axis=-1)[..., None]

@@ -8,8 +8,8 @@ import pytest
 from scipy import integrate, stats
 
 from cdeite.datasets import feedback, icu, outpatients
-from cdeite.datasets.kinetics import Kinetics
-from cdeite.datasets.policy import Amount
+from cdeite.datasets.kinetics import DepotKinetics
+from cdeite.datasets.policy import LogNormalDose
 from irregular_data.decision import Decision
 from irregular_data.plan import Plan
 
@@ -37,16 +37,16 @@ def next_outcomes(simulation):
 @each
 def test_next_measurements_have_standard_normal_residuals(simulator):
     simulation = simulated(simulator)
-    cohort, oracle, body = simulation.cohort, simulation.oracle, simulation.oracle.physiology
+    cohort, oracle, physiology = simulation.cohort, simulation.oracle, simulation.oracle.physiology
     events = next_outcomes(simulation)
     subjects, values = cohort.owner[events], cohort.value[events]
     just_before = dict(zip(subjects.tolist(), cohort.time[events] - 1e-9, strict=True))
     mean = simulation.predict(at=just_before, after=0)["mean"].values[:, 0, 0, 0]
 
-    _, covariance, drugs = oracle.belief(Decision.of(cohort, just_before))
-    loading = body.loading(drugs[..., -1], oracle.traits[subjects])[..., 0]
-    variance = np.einsum("ri,rij,rj->r", loading, covariance, loading) + body.noise[0] ** 2
-    residual = np.log(values / mean) + variance / 2 if body.in_logs[0] else values - mean
+    _, covariance, drugs = oracle.posterior(Decision.of(cohort, just_before))
+    loading = physiology.loading(drugs[..., -1], oracle.traits[subjects])[..., 0]
+    variance = np.einsum("ri,rij,rj->r", loading, covariance, loading) + physiology.noise[0] ** 2
+    residual = np.log(values / mean) + variance / 2 if physiology.in_logs[0] else values - mean
     assert stats.kstest(residual / np.sqrt(variance), "norm").pvalue > 0.001
 
 
@@ -65,7 +65,7 @@ def test_the_mean_under_a_plan_is_that_of_the_hidden_patients(simulator):
 
 def test_kinetics_match_a_numerical_solution():
     cohort = icu(1).cohort
-    kinetics = Kinetics(cohort.variables, {"norepinephrine": (0.3, 0.7), "fluid": (2, 0.25)})
+    kinetics = DepotKinetics(cohort.variables, {"norepinephrine": (0.3, 0.7), "fluid": (2, 0.25)})
     plan = Plan().rate("norepinephrine", 0.2, start=0.5, stop=2).bolus("fluid", 3, at=1)
     after = np.array([3, 0.25, 1, 1.5])
     exposure = kinetics.exposure(kinetics.untreated(1), Decision.of(cohort, 0).treatments(plan, 3), after)[0]
@@ -83,7 +83,7 @@ def test_kinetics_match_a_numerical_solution():
 
 
 def test_an_amount_has_a_log_normal_density_and_an_atom_at_zero():
-    density = np.exp(Amount(2.0, 0.4, 0.25).log_density(np.array([0, 1, 3.0])))
+    density = np.exp(LogNormalDose(2.0, 0.4, 0.25).log_density(np.array([0, 1, 3.0])))
     np.testing.assert_allclose(density, [0.25, *(0.75 * stats.lognorm.pdf([1, 3], 0.4, scale=2))])
 
 
