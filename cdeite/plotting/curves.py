@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from cdeite.plotting.style import ALERT, FAINT, colour
+from cdeite.plotting.style import ALERT, FAINT, colour, new_figure
 
 MOST_NOTES = 8
 
@@ -24,10 +24,11 @@ def draw_effect(effect: xr.Dataset) -> Figure:
 
 
 def draw_survival(survival: xr.Dataset) -> Figure:
-    """A panel for each event's cumulative incidence, and one for the chance of none."""
-    risk, chance = "Risk", "Chance"
+    """A panel for each event's cumulative incidence, and one for the probability of none."""
+    risk, probability = "Risk", "Probability"
     if "plan" not in survival.coords:
-        survival, risk, chance = survival.assign_coords(plan="effect"), "Effect on the risk", "Effect on the chance"
+        survival = survival.assign_coords(plan="effect")
+        risk, probability = "Effect on the risk", "Effect on the probability"
 
     def curves(name: str) -> xr.Dataset:
         return survival.rename({name: "mean", f"{name}_lower": "lower", f"{name}_upper": "upper"})
@@ -36,17 +37,16 @@ def draw_survival(survival: xr.Dataset) -> Figure:
         f"{risk} of {event}": curves("incidence").isel(event=index, missing_dims="ignore")
         for index, event in enumerate(np.ravel(survival["event"]))
     }
-    return _draw_panels(panels | {f"{chance} of no event": curves("event_free")})
+    return _draw_panels(panels | {f"{probability} of no event": curves("event_free")})
 
 
 def _draw_panels(panels: Mapping[str, xr.Dataset]) -> Figure:
-    figure = Figure((9.5, 1.6 + 2.2 * len(panels)), dpi=130, layout="constrained")
-    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    figure, column = new_figure((9.5, 1.6 + 2.2 * len(panels)), rows=len(panels), sharex=True)
     for axes, (label, curves) in zip(column, panels.items(), strict=True):
         lines = draw_plans(axes, curves)
         axes.axhline(0, color=FAINT, linewidth=0.8, zorder=1)
         axes.set_ylabel(label)
-    explain(figure, curves, lines, "interval")  # The panels share their plans and flags.
+    annotate(figure, curves, lines, "interval")  # The panels share their plans and flags.
     column[-1].set_xlabel(f"{curves.attrs['time_unit'].capitalize()}s from the decision")
     return figure
 
@@ -57,7 +57,7 @@ def draw_plans(axes: Axes, curves: xr.Dataset) -> list[Line2D]:
     return [_draw_plan(axes, curves.isel(plan=index), colour(index)) for index in range(curves.sizes["plan"])]
 
 
-def explain(figure: Figure, curves: xr.Dataset, lines: Sequence[Artist], interval: str) -> None:
+def annotate(figure: Figure, curves: xr.Dataset, lines: Sequence[Artist], interval: str) -> None:
     """Add a legend above the first panel, and the flags' reasons below the last."""
     level = f"{curves.attrs['level']:.0%} " if "level" in curves.attrs else ""
     entries = [*lines, Patch(color=FAINT, alpha=0.3, linewidth=0, label=level + interval)]
@@ -83,23 +83,16 @@ def _draw_plan(axes: Axes, curves: xr.Dataset, tint: str) -> Line2D:
     after, mean, lower, upper, flagged = (
         curves[name].values for name in ("after", "mean", "lower", "upper", "flagged")
     )
-    # A stretch is in doubt if either of its ends is.
-    doubted = np.convolve(flagged, [1, 1, 1])[1:-1] > 0
+    # A stretch is dotted if either of its ends is flagged.
+    dotted = np.convolve(flagged, [1, 1, 1])[1:-1] > 0
     axes.fill_between(after, lower, upper, where=~flagged, color=tint, alpha=0.1, linewidth=0)
     axes.plot(after, np.where(flagged, np.nan, [lower, upper]).T, color=tint, alpha=0.45, linewidth=0.6)
     axes.fill_between(
-        after, lower, upper, where=doubted, facecolor="none", edgecolor=tint, hatch="///", alpha=0.3, linewidth=0
+        after, lower, upper, where=dotted, facecolor="none", edgecolor=tint, hatch="///", alpha=0.3, linewidth=0
     )
-    axes.plot(after, np.where(doubted, mean, np.nan), ":", color=tint, linewidth=1.8)
-    axes.plot(
-        after[flagged],
-        mean[flagged],
-        "x",
-        color=ALERT,
-        markersize=4.5,
-        markevery=1 + int(flagged.sum()) // 10,
-        zorder=4,
-    )
+    axes.plot(after, np.where(dotted, mean, np.nan), ":", color=tint, linewidth=1.8)
+    every = 1 + int(flagged.sum()) // 10
+    axes.plot(after[flagged], mean[flagged], "x", color=ALERT, markersize=4.5, markevery=every, zorder=4)
     if len(after) == 1:
         axes.vlines(after, lower, upper, color=tint, alpha=0.3, linewidth=6)
     look: dict[str, Any] = {"color": tint, "linewidth": 2.2, "marker": "o" if len(after) < 9 else "", "markersize": 4}

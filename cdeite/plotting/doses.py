@@ -1,7 +1,5 @@
 """A strip per treatment: what was given before the decision, and what each plan gives after it."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,12 +1,12 @@
 """One subject's history, doses and forecasts."""
 
-import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from cdeite.plotting.curves import draw_plans, explain
+from cdeite.plotting.curves import annotate, draw_plans
 from cdeite.plotting.doses import dose_table, draw_doses, shown
-from cdeite.plotting.style import FAINT, INK, labelled
+from cdeite.plotting.selection import decision_times
+from cdeite.plotting.style import FAINT, INK, labelled, new_figure
 from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision
@@ -19,7 +19,8 @@ def draw_forecast(cohort: Cohort, forecast: xr.Dataset) -> Figure:
     """`forecast` is of one subject and one outcome."""
     subject, outcome = forecast["subject"].item(), forecast["outcome"].item()
     record, time_unit = cohort.subset([subject]), forecast.attrs["time_unit"]
-    decision, unit = _decision(record, forecast["at"].values), SECONDS[time_unit] / SECONDS[cohort.time_unit]
+    at, unit = decision_times(forecast, cohort.clock), SECONDS[time_unit] / SECONDS[cohort.time_unit]
+    decision = Decision(record, at, whole=bool(at[0] == record.last[0]))
     time, until = (record.time - decision.at[0]) / unit, float(forecast["after"].max())
     index = {variable.name: index for index, variable in enumerate(record.variables)}.get(outcome)
     measured = record.variable == index
@@ -30,15 +31,15 @@ def draw_forecast(cohort: Cohort, forecast: xr.Dataset) -> Figure:
     doses = dose_table(decision, forecast, unit)
     treatments = shown(doses, record, since)
     heights = [3.6, *[0.85] * len(treatments)]
-    figure = Figure((9.5, sum(heights) + 0.8), dpi=130, layout="constrained")
-    top, *strips = panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    figure, panels = new_figure((9.5, sum(heights) + 0.8), rows=len(heights), sharex=True, height_ratios=heights)
+    top, *strips = panels
 
     past, later = past & (time >= since), measured & ~past & (time <= until)
     legend = top.plot(time[past], record.value[past], "o-", color=INK, markersize=3.5, linewidth=0.6, label="measured")
     if later.any():
-        look = {"color": FAINT, "markersize": 4, "fillstyle": "none", "label": "measured later (real care)"}
-        legend += top.plot(time[later], record.value[later], "o", **look)
-    explain(figure, forecast, [*legend, *draw_plans(top, forecast)], "interval for a measurement")
+        label = "measured later (real care)"
+        legend += top.plot(time[later], record.value[later], "o", color=FAINT, ms=4, fillstyle="none", label=label)
+    annotate(figure, forecast, [*legend, *draw_plans(top, forecast)], "interval for a measurement")
     top.set_ylabel(labelled(Variable(outcome, "outcome", "auto") if index is None else record.variables[index]))
 
     for axes, variable in zip(strips, treatments, strict=True):
@@ -51,10 +52,3 @@ def draw_forecast(cohort: Cohort, forecast: xr.Dataset) -> Figure:
     panels[-1].set_xlabel(f"{time_unit.capitalize()}s from the decision")
     figure.align_ylabels(strips)
     return figure
-
-
-def _decision(record: Cohort, at: np.ndarray) -> Decision:
-    if at.dtype.kind == "M":
-        at = record.clock.from_microseconds(at.astype("datetime64[us]").astype(np.int64))
-    time = np.array([at], float)
-    return Decision(record, time, whole=bool(time[0] == record.last[0]))

@@ -1,6 +1,6 @@
 """Effects drawn over the graph."""
 
-import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,14 +9,20 @@ import xarray as xr
 from jaxtyping import Float
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 from scipy.sparse.csgraph import shortest_path
 
-from cdeite.plotting.style import FAINT, INK, finish, save
+from cdeite.plotting.selection import decision_times, select
+from cdeite.plotting.style import FAINT, INK, Destination, finish, new_figure
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError, lists_options, require_known
+from irregular_data.errors import DataError, lists_options
 from irregular_data.graph import Graph
 
+__all__ = ["plot_graph"]
+
 MOST_PLACED, ROUNDS = 1500, 100  # The automatic layout takes the square of the number of subjects.
+
+Positions = Mapping[Any, ArrayLike]
 
 
 @lists_options
@@ -26,54 +32,60 @@ def plot_graph(
     *,
     after: float | None = None,
     outcome: str | None = None,
-    positions: Any = None,
-    path: str | os.PathLike[str] | None = None,
+    positions: Positions | None = None,
+    path: Destination = None,
 ) -> Figure:
     """Colour each subject by its effect, over the edges of the decision time. A flagged subject is crossed.
 
     Args:
+        cohort: Records with a graph.
         effects: A result of `graph_effects`, which gives three panels, or of `effect`.
         after, outcome: By default, the last time and the first outcome.
         positions: A mapping from subject to (x, y). By default, distances follow those in the graph.
+        path: A file to save to, whose suffix names the format, such as .png, .svg or .pdf.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> import pandas as pd
+        >>> effect = model.effect(cohort, Plan().bolus("fluid", 500), versus=Plan(), at=12, after=2)
+        >>> linked = cohort.with_graph(pd.DataFrame({"source": [0, 1], "target": [1, 2]}))
+        >>> figure = cdeite.plot_graph(linked, effect)
     """
     if getattr(cohort, "graph", None) is None:
         raise DataError("The cohort has no graph to draw. Use cohort.with_graph(edges).")
     if not isinstance(effects, xr.Dataset) or not {"at", "outcome"} <= set(effects.coords) or "plan" in effects.dims:
         raise DataError("plot_graph draws each subject's effect. Give it a result of `graph_effects` or `effect`.")
-    for name, label, default in (("after", after, -1), ("outcome", outcome, 0)):
-        labels = effects[name].values.reshape(-1).tolist()
-        require_known(name, label := labels[default] if label is None else label, labels)
-        effects = effects.isel({name: labels.index(label)}, missing_dims="ignore")
-    effects = effects if "effect" in effects.dims else effects.expand_dims("effect")
+    effects = select(select(effects, "after", after, default=-1), "outcome", outcome)
+    if "effect" not in effects.dims:  # A plain effect, or one part of `graph_effects`.
+        effects = effects.expand_dims("effect" if "effect" in effects.coords else {"effect": ["effect"]})
     cohort = cohort.subset(effects["subject"].values.tolist())
-    effects, at = effects.sel(subject=cohort.subjects), effects["at"].sel(subject=cohort.subjects).values
+    effects = effects.sel(subject=cohort.subjects)
     assert cohort.graph is not None
-    graph = cohort.graph.at(cohort.clock.from_microseconds(_microseconds(at)) if cohort.clock.dated else at)
+    graph = cohort.graph.at(decision_times(effects, cohort.clock))
     places = _layout(graph, len(cohort)) if positions is None else _given(positions, cohort.subjects.tolist())
 
     count, reach = effects.sizes["effect"], float(np.nanmax(abs(effects["mean"].values), initial=1e-12))
-    figure = Figure((4.2 * count + 1, 4.6), dpi=130, layout="constrained")
-    panels, size = figure.subplots(1, count, squeeze=False)[0], min(9000 / len(cohort), 150)
+    figure, panels = new_figure((4.2 * count + 1, 4.6), columns=count)
+    (x, y), size = places.T, min(9000 / len(cohort), 150)
     lines, widths = places[np.column_stack([graph.source, graph.target])], graph.weight / graph.weight.max(initial=0)
     for index, axes in enumerate(panels):
         effect = effects.isel(effect=index)
+        flagged = effect["flagged"].values
         axes.add_collection(LineCollection(list(lines), colors=FAINT, linewidths=0.5 * np.sqrt(widths), zorder=0))
         look: dict[str, Any] = {"cmap": "PuOr_r", "vmin": -reach, "vmax": reach, "edgecolors": INK, "linewidths": 0.3}
-        dots = axes.scatter(*places.T, s=size, c=effect["mean"].values, **look)
-        axes.scatter(*places[effect["flagged"].values].T, s=size / 3, marker="x", color=INK, linewidths=0.6)
-        axes.set_title(f"{effect['effect'].item() or 'effect'}: mean {float(effect['mean'].mean()):+.3g}", fontsize=10)
+        dots = axes.scatter(x, y, s=size, c=effect["mean"].values, **look)
+        axes.scatter(x[flagged], y[flagged], s=size / 3, marker="x", color=INK, linewidths=0.6)
+        axes.set_title(f"{effect['effect'].item()}: mean {float(effect['mean'].mean()):+.3g}", fontsize=10)
         axes.set_axis_off()
     when = f"{effects['after'].item():g} {cohort.time_unit}s"
     figure.colorbar(dots, ax=panels, shrink=0.8, label=f"effect on {effects['outcome'].item()} after {when}")
     figure.supxlabel("× flagged" if effects["flagged"].any() else "", fontsize=9)
-    return save(finish(figure), path)
+    return finish(figure, path)
 
 
-def _microseconds(stamps: np.ndarray) -> np.ndarray:
-    return stamps.astype("datetime64[us]").astype(np.int64)
-
-
-def _given(positions: Any, subjects: list[Any]) -> Float[np.ndarray, "subjects 2"]:
+def _given(positions: Positions, subjects: list[Any]) -> Float[np.ndarray, "subjects 2"]:
     table = pd.DataFrame.from_dict(dict(positions), orient="index").reindex(subjects)
     if (missing := table.isna().any(axis=1) | (table.shape[1] != 2)).any():
         raise DataError(f"positions has no (x, y) for subject {subjects[missing.argmax()]!r}. Give one for each.")

@@ -1,6 +1,5 @@
 """One subject's score under each plan, and how it changes with the dose and with when that is given."""
 
-import os
 import textwrap
 from typing import Any
 
@@ -8,19 +7,48 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from cdeite.plotting.style import ALERT, FAINT, INK, colour, finish, save
-from irregular_data.errors import DataError, require_known
+from cdeite.plotting.selection import select
+from cdeite.plotting.style import ALERT, FAINT, INK, Destination, colour, finish, new_figure
+from irregular_data.errors import DataError
 
-Path = str | os.PathLike[str] | None
+__all__ = ["plot_dose_response", "plot_timing"]
 
 
-def plot_dose_response(ranking: xr.Dataset, subject: Any = None, path: Path = None) -> Figure:
-    """A panel for each drug in a result of `search`, with a line for each start. By default, for the first subject."""
+def plot_dose_response(ranking: xr.Dataset, subject: Any = None, path: Destination = None) -> Figure:
+    """Draw one subject's score against the dose, with a panel for each drug and a line for each start.
+
+    Args:
+        ranking: A whole result of `cdeite.search`.
+        subject: By default, the result's first.
+        path: A file to save to, whose suffix names the format, such as .png, .svg or .pdf.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> aim = cdeite.Aim.nearest("map", 80)
+        >>> found = cdeite.search(model, cohort, {"fluid": [250, 500]}, aim=aim, at={3: 12}, after=4)
+        >>> figure = cdeite.plot_dose_response(found, subject=3)
+    """
     return _draw(ranking, subject, path, "amount", "start")
 
 
-def plot_timing(ranking: xr.Dataset, subject: Any = None, path: Path = None) -> Figure:
-    """As `plot_dose_response`, against the start and with a line for each dose."""
+def plot_timing(ranking: xr.Dataset, subject: Any = None, path: Destination = None) -> Figure:
+    """Draw one subject's score against the start, with a panel for each drug and a line for each dose.
+
+    Args:
+        ranking: A whole result of `cdeite.search`.
+        subject: By default, the result's first.
+        path: A file to save to, whose suffix names the format, such as .png, .svg or .pdf.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> aim = cdeite.Aim.nearest("map", 80)
+        >>> found = cdeite.search(model, cohort, {"fluid": [500]}, starts=[0, 2], aim=aim, at={3: 12}, after=4)
+        >>> figure = cdeite.plot_timing(found, subject=3)
+    """
     return _draw(ranking, subject, path, "start", "amount")
 
 
@@ -28,8 +56,8 @@ def draw_ranking(ranking: xr.Dataset) -> Figure:
     """One subject's score under each plan, from the best down, and why any plan is flagged or not allowed."""
     ranking = ranking if "plan" in ranking.dims else ranking.expand_dims("plan")
     table = ranking[["score", "lower", "upper", "allowed", "rank", "reason"]].to_dataframe().sort_values("rank")
-    figure = Figure((9.5, 1.4 + 0.3 * len(table)), dpi=130, layout="constrained")
-    axes, place = figure.subplots(), -np.arange(len(table))
+    figure, (axes,) = new_figure((9.5, 1.4 + 0.3 * len(table)))
+    place = -np.arange(len(table))
     tints = np.where(table["allowed"], colour(0), FAINT)
     axes.hlines(place, table["lower"], table["upper"], colors=tints.tolist())
     axes.scatter(table["score"], place, c=tints.tolist(), zorder=3)
@@ -43,15 +71,13 @@ def draw_ranking(ranking: xr.Dataset) -> Figure:
     return figure
 
 
-def _draw(ranking: xr.Dataset, subject: Any, path: Path, along: str, lines: str) -> Figure:
+def _draw(ranking: xr.Dataset, subject: Any, path: Destination, along: str, lines: str) -> Figure:
     if not isinstance(ranking, xr.Dataset) or "drug" not in ranking.coords or "subject" not in ranking.dims:
         raise DataError("This plot takes a whole result of `cdeite.search`. Choose the subject with subject=.")
-    subjects = ranking["subject"].values.tolist()
-    require_known("subject", subject := subjects[0] if subject is None else subject, subjects)
-    table = ranking.sel(subject=subject)[["score", "lower", "upper", "allowed", "rank"]].to_dataframe()
+    ranking = select(ranking, "subject", subject)
+    table = ranking[["score", "lower", "upper", "allowed", "rank"]].to_dataframe()
     drugs = table[table["drug"] != ""].groupby("drug", sort=False)
-    figure = Figure((1.5 + 4 * max(len(drugs), 1), 4), dpi=130, layout="constrained")
-    panels = figure.subplots(1, max(len(drugs), 1), sharey=True, squeeze=False)[0]
+    figure, panels = new_figure((1.5 + 4 * max(len(drugs), 1), 4), columns=max(len(drugs), 1), sharey=True)
     for axes, (drug, rows) in zip(panels, drugs, strict=False):
         for index, (label, line) in enumerate(rows.sort_values(along).groupby(lines)):
             axes.fill_between(line[along], line["lower"], line["upper"], color=colour(index), alpha=0.12, linewidth=0)
@@ -66,7 +92,6 @@ def _draw(ranking: xr.Dataset, subject: Any, path: Path, along: str, lines: str)
         axes.set_xlabel(f"Dose of {drug}" if along == "amount" else f"Start of {drug}, in {unit}s from the decision")
         axes.legend(frameon=False, fontsize=9)
     panels[0].set_ylabel(ranking.attrs["aim"].partition(" ")[2])
-    best = ranking["best"].sel(subject=subject).item()
+    best = ranking["best"].item()
     verdict = f"the best plan is “{best}”" if best else "no plan is allowed"
-    figure.suptitle(f"Subject {subject}: {verdict}", x=0.01, ha="left", fontweight="bold")
-    return save(finish(figure), path)
+    return finish(figure, path, f"Subject {ranking['subject'].item()}: {verdict}")

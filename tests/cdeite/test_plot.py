@@ -119,7 +119,10 @@ def test_risks_are_drawn_for_each_event_and_plan(fitted):
     model, cohort = fitted
     risks = model.survival(cohort, at=1, after=[1, 4], plans={"_on": cdeite.Plan(), ODD: cdeite.Plan.stop()})
     figure = cdeite.plot(cohort, risks.assign(flagged=risks["flagged"] & False), subject=1)
-    for label, values in (("Risk of death", risks["incidence"].sel(event="death")), ("Chance", risks["event_free"])):
+    for label, values in (
+        ("Risk of death", risks["incidence"].sel(event="death")),
+        ("Probability", risks["event_free"]),
+    ):
         for curve in values.sel(subject=1):
             assert list(zip([1, 4], curve.values.round(6), strict=True)) in drawn(figure, label)
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()][:2] == ["_on", ODD]
@@ -138,6 +141,15 @@ def test_effects_are_drawn_as_effects(fitted, call, words):
     result = getattr(model, call)(cohort, cdeite.Plan().bolus("fluid", 500), versus=cdeite.Plan(), at=1, after=[1, 4])
     for part in (result, result.isel(after=0)):
         assert all(word in text_of(cdeite.plot(cohort, part)) for word in words)
+
+
+def test_a_plain_effect_is_drawn_over_a_graph(fitted):
+    model, cohort = fitted
+    effect = model.effect(cohort, cdeite.Plan().bolus("fluid", 500), versus=cdeite.Plan(), at=1, after=[1, 4])
+    linked = cohort.with_graph(pd.DataFrame({"source": [0], "target": [1]}))
+    mean = float(effect["mean"].sel(after=4).mean())
+    for result, name in ((effect, "effect"), (effect.assign_coords(effect="direct"), "direct")):
+        assert cdeite.plot_graph(linked, result).axes[0].get_title() == f"{name}: mean {mean:+.3g}"
 
 
 def test_a_ranking_is_drawn_with_its_names_as_text(fitted, tmp_path):
