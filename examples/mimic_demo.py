@@ -23,7 +23,7 @@ DECISIONS_PER_STAY = 20
 
 def print_errors(backtest: Backtest, train: cdeite.Cohort) -> None:
     """No method sees future doses: they answer later readings, and would flatter a confounded model."""
-    table = backtest.forecast(Plan()).join(backtest.rivals(train)).rename(columns={"mean": "GCDE"})
+    table = backtest.forecast(Plan()).join(backtest.references(train)).rename(columns={"mean": "GCDE"})
     plausible = table[table["value"].between(*PLAUSIBLE)]
     for title, rows in (("all readings", table), ("readings of {} to {} mmHg".format(*PLAUSIBLE), plausible)):
         misses = rows[["GCDE", "last value", "smoothed value"]].sub(rows["value"], axis=0)

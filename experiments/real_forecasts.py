@@ -63,7 +63,7 @@ def backtest(test: cdeite.Cohort, model: Any = None) -> Backtest:
 def peers(train: cdeite.Cohort, test: cdeite.Cohort) -> pd.DataFrame:
     """A row per target, artefacts too, with the forecasts of the last value, the smoothed value and the trees."""
     asked, person = backtest(test), test.subjects if test.person is None else test.person
-    table = asked.targets.drop(columns="outcome").join(asked.rivals(train))
+    table = asked.targets.drop(columns="outcome").join(asked.references(train))
     return table.assign(
         person=table["subject"].map(pd.Series(person, test.subjects)),
         hours=HOURS[table["window"]],

@@ -1,7 +1,5 @@
 """A diagnostic report on a fitted model, as one self-contained HTML page."""
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from cdeite.estimators.fitted import require_cohort
-from cdeite.models.data import followed
 from cdeite.plotting.style import labelled
 from cdeite.reporting import accuracy, effects, overlap
 from cdeite.reporting.audit import audit
@@ -20,6 +17,7 @@ from cdeite.reporting.page import Block, render
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError, lists_options
 from irregular_data.files import atomic
+from irregular_data.layout import until
 from irregular_data.plan import Plan
 from irregular_data.privacy import HANDFUL
 
@@ -40,25 +38,37 @@ def report(
     contrasts: effects.Contrasts | None = None,
     show_ids: bool = False,
 ) -> Path:
-    """Check a fitted estimator on a cohort that it was not trained on, and write the findings to `path`.
+    """Check a fitted estimator on a cohort that it was not trained on, and write the findings as one HTML page.
 
     Args:
+        model: Any fitted estimator.
+        cohort: Whole records, not histories cut at a decision.
+        path: The file to write.
         contrasts: Names for pairs of (plan, versus), whose average effects are shown. By default, each
             treatment's median dose against none.
         show_ids: Show example patients, name those with implausible rows, and keep figures that rest on only a
             few persons.
+
+    Returns:
+        The path of the page.
+
+    Example:
+        >>> held_out = cdeite.datasets.icu(3, seed=1).cohort
+        >>> cdeite.report(model, held_out, "report.html").name
+        'report.html'
     """
     require_cohort(cohort)
-    if not hasattr(model, "predict"):
+    if not hasattr(model, "fitted"):
         raise DataError(
             f"Expected a fitted estimator, but got a {type(model).__name__}. Call report(model, cohort, path)."
         )
     for name, pair in (contrasts or {}).items():
         if not isinstance(pair, tuple | list) or [type(plan) for plan in pair] != [Plan, Plan]:
             raise DataError(f"The contrast {name!r} is {pair!r}. Give a pair of plans, as in (plan, Plan.stop()).")
-    horizon = model.fitted.horizon_in(cohort.time_unit) if hasattr(model, "fitted") else model.horizon
+    horizon = model.fitted.horizon_in(cohort.time_unit)
     with atomic(path) as temporary:  # First, so that a bad path fails before the work.
-        sample, ends = followed(cohort.take(np.sort(np.random.default_rng(0).permutation(len(cohort))[:DECISIONS])))
+        sample = cohort.take(np.sort(np.random.default_rng(0).permutation(len(cohort))[:DECISIONS]))
+        sample = until(sample, sample.ends)
         edges = np.linspace(0, horizon, 5)
         rounds = min(DECISIONS // max(len(sample), 1), MOST_ROUNDS)
         backtest = Backtest(model, sample, np.column_stack([edges[:-1], edges[1:]]), rounds)
@@ -68,7 +78,7 @@ def report(
                 "can be checked. Give whole records, not histories cut at a decision."
             )
         contrasts = effects.usual_contrasts(sample) if contrasts is None else contrasts
-        checks = _checks(backtest, ends, contrasts, show_ids)
+        checks = _checks(backtest, contrasts, show_ids)
         page = render(
             model=type(model).__name__,
             subjects=len(cohort),
@@ -85,15 +95,14 @@ def report(
     return Path(path).expanduser()
 
 
-def _checks(
-    backtest: Backtest, ends: np.ndarray, contrasts: effects.Contrasts, show_ids: bool
-) -> dict[str, list[Block]]:
+def _checks(backtest: Backtest, contrasts: effects.Contrasts, show_ids: bool) -> dict[str, list[Block]]:
+    """The page's sections, by name. `blind` forecasts see no future doses, and `replays` see those really given."""
     cohort = backtest.cohort
     targets = backtest.targets.assign(person=cohort.persons[cohort.subjects.searchsorted(backtest.targets["subject"])])
     shown = targets.index[show_ids | (targets.groupby(["outcome", "window"])["person"].transform("nunique") >= HANDFUL)]
     if shown.empty:
         return {}
-    blind = backtest.forecast(Plan()).join(backtest.rivals(cohort)).loc[shown]
+    blind = backtest.forecast(Plan()).join(backtest.references(cohort)).loc[shown]
     replays = {level: backtest.forecast(Plan.observed(), level).loc[shown] for level in LEVELS}
     replay, time = replays[LEVELS[-1]], f"{cohort.time_unit.capitalize()}s from the decision"
     outcomes: list[tuple[str, pd.Index]] = [
@@ -101,7 +110,7 @@ def _checks(
         for variable in cohort.variables
         if len(rows := blind.index[blind["outcome"] == variable.name])
     ]
-    treated, balance = overlap.overlap_and_balance(backtest, ends)
+    treated, balance = overlap.overlap_and_balance(backtest)
     return {
         "error": [accuracy.errors(blind.loc[rows], name, time) for name, rows in outcomes],
         "calibration": [

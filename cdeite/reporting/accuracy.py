@@ -1,7 +1,5 @@
 """How one outcome's forecasts compare with what was then measured."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 
@@ -9,27 +7,27 @@ from cdeite.plotting.style import FAINT, INK, colour
 from cdeite.reporting.backtest import rms
 from cdeite.reporting.page import Block, legend, number, panels
 
-RIVALS = ["last value", "smoothed value"]
+SIMPLE = ["last value", "smoothed value"]
 
 
 def errors(blind: pd.DataFrame, name: str, time: str) -> Block:
-    """`blind` holds forecasts that saw no future doses, beside their rivals."""
-    misses = blind[["mean", *RIVALS]].sub(blind["value"], axis=0).rename(columns={"mean": "model"})
-    after, groups = blind.groupby("window")["after"].mean(), misses.groupby(blind["window"])
-    squared, absolute = groups.agg(rms), groups.agg(lambda miss: np.abs(miss.to_numpy()).mean())
+    """`blind` holds forecasts that saw no future doses, beside the simple forecasts."""
+    residuals = blind[["mean", *SIMPLE]].sub(blind["value"], axis=0).rename(columns={"mean": "model"})
+    after, groups = blind.groupby("window")["after"].mean(), residuals.groupby(blind["window"])
+    squared, absolute = groups.agg(rms), groups.agg(lambda residual: np.abs(residual.to_numpy()).mean())
     figure, row = panels((time, "Root mean squared error"), (time, "Mean absolute error"))
     for axes, scores in zip(row, (squared, absolute), strict=True):
         for method, tint in zip(scores, (colour(0), FAINT, INK), strict=True):
             axes.plot(after, scores[method], "o-", color=tint, label=method)
         axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     legend(row[0])
-    overall = misses.agg(rms)
+    overall = residuals.agg(rms)
     text = (
         f"Over {len(blind):,} measurements of {blind['subject'].nunique():,} subjects, the model's root mean squared "
-        f"error is {number(overall['model'])}, against {number(overall[RIVALS[0]])} for the last value and "
-        f"{number(overall[RIVALS[1]])} for the smoothed value."
+        f"error is {number(overall['model'])}, against {number(overall[SIMPLE[0]])} for the last value and "
+        f"{number(overall[SIMPLE[1]])} for the smoothed value."
     )
-    if not overall["model"] < overall[RIVALS].min():
+    if not overall["model"] < overall[SIMPLE].min():
         text += " The model does not beat the simple forecasts here."
     table = pd.concat([after.rename(time), groups.size().rename("Measurements"), squared.add_prefix("RMSE, ")], axis=1)
     return Block(text, figure, table, name)
@@ -53,8 +51,8 @@ def calibration(replays: dict[float, pd.DataFrame], name: str, time: str) -> Blo
 def course(replay: pd.DataFrame, name: str, time: str) -> Block:
     means = replay.groupby("window")[["after", "value", "mean"]].mean()
     # A subject's errors go together, so the standard error is clustered on subjects.
-    misses = replay["mean"] - replay["value"]
-    centred = misses - misses.groupby(replay["window"]).transform("mean")
+    residuals = replay["mean"] - replay["value"]
+    centred = residuals - residuals.groupby(replay["window"]).transform("mean")
     totals = centred.groupby([replay["window"], replay["subject"]]).sum()
     error = np.sqrt(np.square(totals).groupby("window").sum()) / replay.groupby("window").size()
     figure, (axes,) = panels((time, f"Average {name}"))
@@ -62,7 +60,7 @@ def course(replay: pd.DataFrame, name: str, time: str) -> Block:
     axes.plot(means["after"], means["mean"], "s-", color=colour(0), markersize=4, label="simulated")
     axes.margins(y=0.3)
     legend(axes)
-    bias = float(misses.to_numpy().mean())
+    bias = float(residuals.to_numpy().mean())
     text = f"The simulated course averages {number(abs(bias))} {'above' if bias > 0 else 'below'} the measured one."
     return Block(text, figure, title=name)
 
@@ -70,10 +68,13 @@ def course(replay: pd.DataFrame, name: str, time: str) -> Block:
 def selection(blind: pd.DataFrame, name: str) -> Block:
     figure, (axes,) = panels(("Forecasts kept, %", "Root mean squared error"))
     squares, kept = np.square(blind["mean"] - blind["value"]).to_numpy(), np.arange(1, len(blind) + 1)
-    doubts = {"narrowest intervals first": blind["upper"] - blind["lower"], "best supported first": -blind["support"]}
+    uncertainties = {
+        "narrowest intervals first": blind["upper"] - blind["lower"],
+        "best supported first": -blind["support"],
+    }
     curves = {
-        label: np.sqrt(squares[doubt.to_numpy().argsort(kind="stable")].cumsum() / kept)
-        for label, doubt in doubts.items()
+        label: np.sqrt(squares[uncertainty.to_numpy().argsort(kind="stable")].cumsum() / kept)
+        for label, uncertainty in uncertainties.items()
     }
     for index, (label, curve) in enumerate(curves.items()):
         axes.plot(100 * kept[len(kept) // 10 :] / len(kept), curve[len(kept) // 10 :], color=colour(index), label=label)

@@ -1,7 +1,5 @@
 """What the cohort holds, and what in it looks wrong."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int

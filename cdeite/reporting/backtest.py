@@ -1,7 +1,5 @@
 """Forecasts from past decision times, set beside the measurements that followed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -45,9 +43,7 @@ class Backtest:
         result = []
         for index, row in enumerate(at):
             new = (row != at[:index]).all(0)
-            labels = pd.Index(cohort.clock.labels(row[new]))
-            labels = labels.tz_localize("UTC") if cohort.clock.zoned else labels
-            result.append(dict(zip(record.subjects[new].tolist(), labels, strict=True)))
+            result.append(dict(zip(record.subjects[new].tolist(), pd.Index(cohort.clock.shown(row[new])), strict=True)))
         return [times for times in result if times]
 
     @cached_property
@@ -88,8 +84,8 @@ class Backtest:
             parts.append(rows.assign(**columns))
         return pd.concat(parts)
 
-    def rivals(self, tuning: Cohort) -> pd.DataFrame:
-        """The `last value` and the `smoothed value` for each target. The smoothing is chosen on `tuning`."""
+    def references(self, tuning: Cohort) -> pd.DataFrame:
+        """Simple forecasts of each target: `last value`, and `smoothed value` as tuned on `tuning`."""
         table = pd.DataFrame(np.nan, self.targets.index, ["last value", "smoothed value"])
         for outcome, own in self.targets.groupby("outcome"):
             constant = simple_forecasts.best_time_constant(tuning, outcome, self.windows.max())

@@ -1,7 +1,6 @@
 """Average effects, how easily hidden confounding could explain them, and example patients."""
 
-from __future__ import annotations
-
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,7 +49,7 @@ def e_value(ratio: float) -> float:
 
 
 def sensitivity(backtest: Backtest, contrasts: Contrasts) -> list[Block]:
-    model, cohort, rows = backtest.model, backtest.cohort, []
+    model, cohort, rows = backtest.model, backtest.cohort, defaultdict(list)
     query = {"at": backtest.times[0], "after": backtest.windows.max() * np.array([0.25, 1])}
     kinds = {variable.name: variable.kind for variable in cohort.variables}
     for label, (plan, versus) in contrasts.items():
@@ -64,27 +63,23 @@ def sensitivity(backtest: Backtest, contrasts: Contrasts) -> list[Block]:
                     base = model.predict(cohort, at=query["at"], after=[after], plans={"versus": versus})["mean"]
                     ratios = np.maximum(1 + effects / base.sel(outcome=outcome).values.mean(), 0)
                 else:
+                    # The usual conversion of a standardised mean difference to a risk ratio.
                     ratios = np.exp(0.91 * effects / np.float64(values.std()))
-                strengths = [e_value(ratio) for ratio in ratios]
+                of_mean, of_interval = map(e_value, ratios)
             interval = f"{number(row['mean'])} ({number(row['lower'])} to {number(row['upper'])})"
-            rows.append(
-                (outcome, label, after, row["subjects"], interval, *strengths, row["reason"] if row["flagged"] else "")
+            rows[outcome].append(
+                {
+                    "Comparison": label,
+                    f"{cohort.time_unit.capitalize()}s on": after,
+                    "Subjects": row["subjects"],
+                    "Average effect (90% interval)": interval,
+                    "E-value": of_mean,
+                    "For the interval": of_interval,
+                    "Flag": row["reason"] if row["flagged"] else "",
+                }
             )
-    after = f"{cohort.time_unit.capitalize()}s on"
-    columns = [
-        "outcome",
-        "Comparison",
-        after,
-        "Subjects",
-        "Average effect (90% interval)",
-        "E-value",
-        "For the interval",
-        "Flag",
-    ]
-    return [
-        Block("Flagged subjects count only in a flagged average.", table=table.drop(columns="outcome"), title=outcome)
-        for outcome, table in pd.DataFrame(rows, columns=columns).groupby("outcome", sort=False)
-    ]
+    text = "Flagged subjects count only in a flagged average."
+    return [Block(text, table=pd.DataFrame(table), title=outcome) for outcome, table in rows.items()]
 
 
 def examples(backtest: Backtest, blind: pd.DataFrame, contrasts: Contrasts) -> list[Block]:

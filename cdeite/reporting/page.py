@@ -1,7 +1,5 @@
 """The parts that a section is made of, and the page that holds them."""
 
-from __future__ import annotations
-
 import base64
 import io
 from numbers import Integral, Real
@@ -13,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cdeite.plotting.style import finish
+from cdeite.plotting.style import finish, new_figure
 
 
 class Block(NamedTuple):
@@ -27,8 +25,7 @@ class Block(NamedTuple):
 
 def panels(*labels: tuple[str, str]) -> tuple[Figure, list[Axes]]:
     """A row of panels with these x and y labels."""
-    figure = Figure((8.4 if len(labels) > 1 else 5.6, 3), dpi=130, layout="constrained")
-    row = list(figure.subplots(1, len(labels), squeeze=False)[0])
+    figure, row = new_figure((8.4 if len(labels) > 1 else 5.6, 3), columns=len(labels))
     for axes, (x, y) in zip(row, labels, strict=True):
         axes.set(xlabel=x, ylabel=y)
     return figure, row

@@ -11,6 +11,7 @@ import pytest
 
 import cdeite
 from cdeite import Plan, simple_forecasts
+from cdeite.diagnostics.positivity import propensity
 from cdeite.reporting import overlap
 from cdeite.reporting.audit import audit
 from cdeite.reporting.backtest import Backtest
@@ -104,7 +105,7 @@ def test_the_compared_forecasts_see_no_future_doses(model, held_out):
 
 def test_each_target_gets_its_own_forecast(model, held_out):
     backtest = Backtest(model, held_out, WINDOWS, 2)
-    for row in backtest.forecast(Plan()).join(backtest.rivals(held_out)).iloc[::30].itertuples():
+    for row in backtest.forecast(Plan()).join(backtest.references(held_out)).iloc[::30].itertuples():
         at = {row.subject: backtest.times[row.round][row.subject]}
         direct = model.predict(held_out, at=at, after=[row.after])["mean"].sel(outcome=row.outcome).item()
         assert row.mean == pytest.approx(direct, rel=0.05)
@@ -132,12 +133,21 @@ def test_the_audit_finds_an_artefact_and_a_mistyped_time():
 def test_the_probe_tells_a_telling_state_from_noise():
     random = np.random.default_rng(0)
     histories, noise = random.normal(size=(2, 600, 3))
-    start = overlap.Start(
-        "drug", histories[:, 0] > random.logistic(size=600) / 2, np.arange(600) // 2, histories, noise
+    given = histories[:, 0] > random.logistic(size=600) / 2
+    decisions = overlap.StartDecisions("drug", given, np.arange(600) // 2, histories, noise)
+    state, history = map(
+        float, re.findall(r"\d\.\d\d", overlap._balance(decisions, decisions.cross_fit(histories)).text)
     )
-    state, history = map(float, re.findall(r"\d\.\d\d", overlap._balance(start, start.chance(histories)).text))
     assert state < 0.58
     assert history > 0.8
+
+
+def test_a_persons_propensity_comes_from_a_model_that_never_saw_them():
+    persons = np.arange(400) // 10
+    given, identity = persons % 2 == 0, np.eye(40)[persons]
+    assert propensity.probability(propensity.fit(identity, given), identity)[given].min() > 0.75
+    held_out = overlap.StartDecisions("drug", given, persons, identity, identity).cross_fit(identity)
+    np.testing.assert_allclose(held_out, 0.5, atol=0.02)
 
 
 def test_a_table_of_weights_is_shown_without_its_ids():

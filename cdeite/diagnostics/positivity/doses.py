@@ -1,12 +1,10 @@
 """Doses, totals, combinations and first doses beyond what a handful of persons in training had."""
 
-from __future__ import annotations
-
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from cdeite.diagnostics.positivity.exposure import DOSE, TOTALS, USED, Drugs, Exposure
-from cdeite.diagnostics.positivity.limits import MARGIN, TINY, TRACE, Arrays, Strains, above, blur, highest
+from cdeite.diagnostics.positivity.limits import MARGIN, TINY, TRACE, Arrays, Ratios, above, coarsen, highest
 from irregular_data.cohort import Cohort
 
 LEVELS = TRACE * 2 ** np.arange(0, 10.5, 0.5)  # Of a fading total.
@@ -38,21 +36,21 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
         "latest": highest(first, persons),
         "chosen_by": highest(chosen, persons),
     }
-    return {name: blur(limit) for name, limit in limits.items()}
+    return {name: coarsen(limit) for name, limit in limits.items()}
 
 
 def untreated(exposure: Exposure) -> Bool[np.ndarray, "queries drugs"]:
     return np.asarray(exposure[..., DOSE] + exposure[..., USED] == 0)
 
 
-def strains(
+def ratios(
     limits: Arrays,
     drugs: Drugs,
     exposure: Exposure,
     waited: Bool[np.ndarray, "queries drugs"],
     elapsed: Float[np.ndarray, " queries"],
-) -> Strains:
-    """The strain at single instants, `elapsed` horizons into a record. `waited` is for drugs not had before then."""
+) -> Ratios:
+    """Violation ratios at single instants, `elapsed` horizons into a record. `waited` marks drugs not yet had."""
     dose, rare = exposure[..., DOSE], limits["most"][:, DOSE] == 0
     given, elapsed = dose > 0, elapsed[:, None]
     least, earliest = np.where(rare, 0, limits["least"]), np.where(rare, 0, limits["earliest"])
@@ -68,8 +66,8 @@ def strains(
         "almost nobody in training went this long without {}": waited * _overdue(elapsed, limits["latest"], earliest),
     }
     result = {
-        reason.format(name): strain[:, drug]
-        for reason, strain in by_drug.items()
+        reason.format(name): ratio[:, drug]
+        for reason, ratio in by_drug.items()
         for drug, name in enumerate(drugs.names)
     }
     for index in np.unique(drugs.variables):
@@ -88,11 +86,11 @@ def _overdue(elapsed: np.ndarray, latest: np.ndarray, earliest: np.ndarray) -> n
 
 def _combinations(
     frontier: Float[np.ndarray, "pairs 2 levels"], drugs: Drugs, totals: Float[np.ndarray, "queries drugs 2"]
-) -> Strains:
+) -> Ratios:
     """The frontier is the most of a pair's second drug that was had with at least each level of its first."""
     one, other = drugs.pairs
     level: Int[np.ndarray, "queries drugs 2"] = LEVELS.searchsorted(totals)
     limit = frontier[np.arange(len(one))[:, None], np.arange(2), level[:, one]]
-    strain = ((level[:, one] > 0) * above(totals[:, other], np.maximum(MARGIN * limit, TRACE))).max(2)
+    ratio = ((level[:, one] > 0) * above(totals[:, other], np.maximum(MARGIN * limit, TRACE))).max(2)
     reason = "almost nobody in training got this much of {} and {} together"
-    return {reason.format(drugs.names[a], drugs.names[b]): strain[:, pair] for pair, (a, b) in enumerate(drugs.pairs.T)}
+    return {reason.format(drugs.names[a], drugs.names[b]): ratio[:, pair] for pair, (a, b) in enumerate(drugs.pairs.T)}

@@ -16,15 +16,15 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
     """The spacing in horizons, counted from each record's start, or 0 if there is no grid."""
     gap, rows = drugs.scaling.per_model_time(cohort.time_unit), cohort.variable < len(cohort.names("outcome"))
     owner = cohort.owner[rows]
-    strays = len(np.unique(cohort.persons[owner[_strain((cohort.time[rows] - began[owner]) / gap) > 1]]))
-    return {"grid": np.array([gap / horizon * (strays < min(HANDFUL, (cohort.persons.max() + 1) / 2))])}
+    irregular = len(np.unique(cohort.persons[owner[_off_grid((cohort.time[rows] - began[owner]) / gap) > 1]]))
+    return {"grid": np.array([gap / horizon * (irregular < min(HANDFUL, (cohort.persons.max() + 1) / 2))])}
 
 
-def strain(limits: Arrays, age: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
+def ratio(limits: Arrays, age: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
     """`age` is the time since the record's start, in horizons."""
     (spacing,) = limits["grid"]
-    return _strain(age / spacing) if spacing else np.zeros_like(age)
+    return _off_grid(age / spacing) if spacing else np.zeros_like(age)
 
 
-def _strain(ticks: np.ndarray) -> np.ndarray:
+def _off_grid(ticks: np.ndarray) -> np.ndarray:
     return abs(ticks - ticks.round()) / TOLERANCE

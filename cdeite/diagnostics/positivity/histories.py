@@ -1,19 +1,17 @@
 """Histories unlike those of the training cohort."""
 
-from __future__ import annotations
-
 import numpy as np
 from jaxtyping import Float, Int
 
 from cdeite.diagnostics.positivity.exposure import TOTALS, Drugs
-from cdeite.diagnostics.positivity.limits import MARGIN, TINY, TRACE, Arrays, Strains, above, blur, highest
+from cdeite.diagnostics.positivity.limits import MARGIN, TINY, TRACE, Arrays, Ratios, above, coarsen, highest
 from cdeite.diagnostics.positivity.summary import Summary
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision
 from irregular_data.privacy import HANDFUL, persons_with
 
 LEEWAY = 1.5  # Standard deviations past the training range.
-FAR = 2.0  # Times the longest record, the longest silence or the largest total of a drug.
+FAR = 2.0  # Times the longest record, the longest gap between measurements or the largest total of a drug.
 
 
 def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
@@ -34,8 +32,8 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
         "values": np.concatenate(ranges, 1),
         "shared": np.minimum(shared, HANDFUL),
         "static": _range(final.static, persons),
-        "longest": blur(highest(np.column_stack([lengths, gaps]), persons)),
-        "measured_by": blur(highest(first, persons)),
+        "longest": coarsen(highest(np.column_stack([lengths, gaps]), persons)),
+        "measured_by": coarsen(highest(first, persons)),
         "has_baseline": np.array([len(np.unique(persons[first.min(1) == 0])) >= HANDFUL]),
     }
 
@@ -62,16 +60,16 @@ def _outside(values: np.ndarray, limits: Float[np.ndarray, "2 columns"]) -> np.n
     return np.fmax(np.fmax(limits[0] - values, values - limits[1]), 0)
 
 
-def strains(limits: Arrays, drugs: Drugs, summary: Summary) -> Strains:
+def ratios(limits: Arrays, drugs: Drugs, summary: Summary) -> Ratios:
     scaling, result = drugs.scaling, {}
     distance = _outside(summary.latest, limits["values"])
     for index, variable in enumerate(scaling.variables):
         if variable.role == "treatment":
             continue
-        latest, strain = summary.latest[:, index], distance[:, index] / LEEWAY
+        latest, ratio = summary.latest[:, index], distance[:, index] / LEEWAY
         if variable.categories:
-            strain = (latest >= 0) * (limits["shared"][index, np.nan_to_num(latest).astype(int)] < HANDFUL) / TINY
-        result[f"the latest {variable.name} is unlike those in training"] = strain
+            ratio = (latest >= 0) * (limits["shared"][index, np.nan_to_num(latest).astype(int)] < HANDFUL) / TINY
+        result[f"the latest {variable.name} is unlike those in training"] = ratio
         if variable.role == "outcome":
             overdue = np.isnan(latest) & (summary.elapsed >= MARGIN * limits["measured_by"][index])
             result[f"{variable.name} has not been measured, as it almost always was by now"] = overdue / TINY
@@ -82,10 +80,10 @@ def strains(limits: Arrays, drugs: Drugs, summary: Summary) -> Strains:
         column += feature.width
         if feature.scale:
             result[f"{feature.name} is missing, as it almost never was in training"] = part[:, 1] / TINY
-            strain = part[:, 0] * (summary.static[:, column - 1] == 0) / LEEWAY
+            ratio = part[:, 0] * (summary.static[:, column - 1] == 0) / LEEWAY
         else:
-            strain = (part.any(1) | summary.unseen[:, index]) / TINY
-        result[f"{feature.name} is unlike that of the training subjects"] = strain
+            ratio = (part.any(1) | summary.unseen[:, index]) / TINY
+        result[f"{feature.name} is unlike that of the training subjects"] = ratio
 
     earlier = above(summary.exposure[..., TOTALS:], FAR * limits["most"][:, TOTALS:] + TRACE).max(2)
     for drug, name in enumerate(drugs.names):

@@ -1,12 +1,10 @@
 """Treatments that all but a handful of persons got on one schedule, so that the data show no alternative."""
 
-from __future__ import annotations
-
 import numpy as np
 from jaxtyping import Bool, Float
 
 from cdeite.diagnostics.positivity.exposure import TOTALS, Drugs, Exposure
-from cdeite.diagnostics.positivity.limits import TINY, Arrays, Strains
+from cdeite.diagnostics.positivity.limits import TINY, Arrays, Ratios
 from irregular_data.cohort import Cohort
 from irregular_data.decision import Treatments
 from irregular_data.privacy import HANDFUL
@@ -37,7 +35,7 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
     return {"fixed": fixed, "schedule": schedule[:, schedule[0].argsort(kind="stable")]}
 
 
-def strains(limits: Arrays, drugs: Drugs, exposure: Exposure, elapsed: Float[np.ndarray, " queries"]) -> Strains:
+def ratios(limits: Arrays, drugs: Drugs, exposure: Exposure, elapsed: Float[np.ndarray, " queries"]) -> Ratios:
     if not limits["fixed"].any():
         return {}
     departs = _departs(limits["schedule"], drugs, exposure, elapsed)

@@ -24,7 +24,10 @@ def unanswerable(decision: Decision, events: Sequence[str], after: Times) -> Fla
 
 
 def doubtful(decision: Decision, plans: Sequence[Plans], unstated: Sequence[str], after: Times) -> Flags:
-    """`unstated` are the reasons for ending follow-up that nobody has said are not events."""
+    """Where there is a number, but it may mislead.
+
+    `unstated` are the reasons for ending follow-up that the fit took as censoring without being told to.
+    """
     flags = {
         "the record has not begun by the decision time": ~(decision.cohort.starts <= decision.at)[:, None, None],
         "follow-up had ended, for a reason that may be an event": decision.ended_in(unstated).any(1).reshape(-1, 1, 1),
