@@ -36,27 +36,81 @@ Options = Mapping[str, Sequence[str]]
 
 
 def rmse(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
-    """The root mean squared error of `mean`."""
+    """The root mean squared error.
+
+    Args:
+        predicted, truth: Results with the same labels, whose `mean` is compared, or DataArrays.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        The error in the outcome's unit, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> round(cdeite.metrics.rmse(truth + 2, truth), 6)
+        2.0
+    """
     estimate, target = _aligned(predicted, truth)
     return _average((estimate - target) ** 2, target.notnull(), keep) ** 0.5
 
 
 def normalised_rmse(predicted: Result, truth: Result, *, scale: float, keep: Keep = ()) -> Score:
-    """`rmse` in per cent of `scale`. Tumour studies use `datasets.MAX_VOLUME`."""
+    """The root mean squared error, in per cent of a scale.
+
+    Args:
+        predicted, truth: Results with the same labels, whose `mean` is compared, or DataArrays.
+        scale: Such as the outcome's range. Tumour studies use `datasets.MAX_VOLUME`.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        A percentage, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> round(cdeite.metrics.normalised_rmse(truth + 2, truth, scale=10), 6)
+        20.0
+    """
     if not 0 < scale < np.inf:
         raise DataError(f"scale={scale!r} must be a positive number, such as the outcome's range.")
     return 100 * rmse(predicted, truth, keep=keep) / scale
 
 
 def root_pehe(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
-    """The root of the precision in estimating heterogeneous effects: the `rmse` of two results of `effect`."""
+    """The root of the precision in estimating heterogeneous effects: the `rmse` of individual effects.
+
+    Args:
+        predicted, truth: Results of `effect`, with the same labels.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        The error in the outcome's unit, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).effect(Plan().bolus("dose", 1), versus=Plan(), at=8, after=2)
+        >>> round(cdeite.metrics.root_pehe(0 * truth, truth), 2)
+        0.26
+    """
     if "plan" in predicted.dims:
         raise DataError("root_pehe scores effects, but this has a 'plan' dimension. Pass the results of `effect`.")
     return rmse(predicted, truth, keep=keep)
 
 
 def regret(predicted: Result, truth: Result, *, best: Best, keep: Keep = ()) -> Score:
-    """How much worse the plan predicted to be best truly is than the best plan, in the outcome's unit."""
+    """How much worse the plan predicted to be best truly is than the best plan.
+
+    Args:
+        predicted, truth: Results of `predict`, with the same labels.
+        best: Whether the "lowest" or the "highest" outcome is best.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        The mean shortfall in the outcome's unit, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> cdeite.metrics.regret(truth + 2, truth, best="lowest")
+        0.0
+    """
     estimate, cost = _costs(predicted, truth, best)
     return _average(_chosen(estimate, cost) - cost.min("plan"), cost.notnull().all("plan"), keep)
 
@@ -72,8 +126,21 @@ def treatment_accuracy(
 ) -> Score:
     """How often the treatment predicted to be best is truly within `tolerance` of the best.
 
-    `options` maps each treatment to its plans, one for each timing, and a treatment is as good as its best
-    timing. By default each plan is a treatment.
+    Args:
+        predicted, truth: Results of `predict`, with the same labels.
+        best: Whether the "lowest" or the "highest" outcome is best.
+        options: Maps each treatment to the names of its plans, one for each timing. A treatment is as good as its
+            best timing. By default each plan is a treatment.
+        tolerance: The shortfall that still counts as right, in the outcome's unit.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        A share, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> cdeite.metrics.treatment_accuracy(-truth, truth, best="lowest")
+        0.0
     """
     estimate, cost = _costs(predicted, truth, best, options)
     gap = _chosen(estimate, _best_of_own_treatment(cost, options)) - cost.min("plan")
@@ -91,7 +158,20 @@ def timing_accuracy(
 ) -> Score:
     """How often the plan predicted to be best is truly within `tolerance` of the best timing of its own treatment.
 
-    `options` maps each treatment to its plans. By default all plans are timings of one treatment.
+    Args:
+        predicted, truth: Results of `predict`, with the same labels.
+        best: Whether the "lowest" or the "highest" outcome is best.
+        options: Maps each treatment to the names of its plans. By default all plans are timings of one treatment.
+        tolerance: The shortfall that still counts as right, in the outcome's unit.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        A share, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> cdeite.metrics.timing_accuracy(truth, truth, best="lowest", options={"dose": ["once", "twice"]})
+        1.0
     """
     estimate, cost = _costs(predicted, truth, best, options)
     own_best = _best_of_own_treatment(cost, options or {"treatment": cost["plan"].values.tolist()})
@@ -103,8 +183,19 @@ def coverage(
 ) -> Score:
     """The share of true values inside their intervals.
 
-    A forecast's `lower` and `upper` are checked against `draw`, or with `of="mean"` its `mean_lower` and
-    `mean_upper` against `mean`. An effect's `lower` and `upper` are checked against `mean`.
+    Args:
+        predicted, truth: Results of `predict`, or of `effect`, with the same labels.
+        of: For a forecast, "draw" (the default) checks `lower` and `upper` against `draw`, and "mean" checks
+            `mean_lower` and `mean_upper` against `mean`. An effect's `lower` and `upper` are checked against `mean`.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        A share, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.feedback(20).predict(at=8, after=[2, 4])
+        >>> cdeite.metrics.coverage(truth.assign(lower=truth["mean"] - 9, upper=truth["mean"] + 9), truth)
+        1.0
     """
     forecast = "plan" in predicted.coords
     of = of or ("draw" if forecast else "mean")
@@ -118,21 +209,62 @@ def coverage(
 
 
 def auroc(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
-    """The area under the ROC curve, of a binary outcome's `mean` against `draw`. NaN unless both classes occur."""
+    """The area under the ROC curve. NaN unless both classes occur.
+
+    Args:
+        predicted, truth: Results for one binary outcome. The predicted `mean` is scored against the true `draw`.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        An area, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.icu(20, binary=True).predict(at=8, after=1).sel(outcome="oliguria")
+        >>> cdeite.metrics.auroc(truth["draw"], truth)
+        1.0
+    """
     return _of_classes(roc_auc_score, predicted, truth, keep)
 
 
 def auprc(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
-    """As `auroc`, for the area under the precision-recall curve: the average precision."""
+    """The area under the precision-recall curve: the average precision. NaN unless both classes occur.
+
+    Args:
+        predicted, truth: Results for one binary outcome. The predicted `mean` is scored against the true `draw`.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        An area, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.icu(20, binary=True).predict(at=8, after=1).sel(outcome="oliguria")
+        >>> cdeite.metrics.auprc(truth["draw"], truth)
+        1.0
+    """
     return _of_classes(average_precision_score, predicted, truth, keep)
 
 
 def calibration_error(predicted: Result, truth: Result, *, keep: Keep = ()) -> Score:
-    """As `auroc`, for the mean gap between the forecast chance and the share of ones, by tenths of the forecasts."""
+    """The mean gap between the forecast probability and the share of ones, by tenths of the forecasts.
 
-    def gap(seen: np.ndarray, chance: np.ndarray) -> float:
-        tenth = np.quantile(chance, np.arange(1, 10) / 10).searchsorted(chance)
-        return abs(np.bincount(tenth, seen - chance)).sum() / len(seen)
+    NaN unless both classes occur.
+
+    Args:
+        predicted, truth: Results for one binary outcome. The predicted `mean` is scored against the true `draw`.
+        keep: Dimensions to score separately, such as "after". By default, none.
+
+    Returns:
+        A difference in probability, or a DataArray of them over `keep`.
+
+    Example:
+        >>> truth = cdeite.datasets.icu(20, binary=True).predict(at=8, after=1).sel(outcome="oliguria")
+        >>> cdeite.metrics.calibration_error(truth["draw"], truth)
+        0.0
+    """
+
+    def gap(observed: np.ndarray, probability: np.ndarray) -> float:
+        tenth = np.quantile(probability, np.arange(1, 10) / 10).searchsorted(probability)
+        return abs(np.bincount(tenth, observed - probability)).sum() / len(observed)
 
     return _of_classes(gap, predicted, truth, keep)
 
@@ -144,9 +276,11 @@ def _of_classes(
     if len(others := np.setdiff1d(target.fillna(0), [0, 1])):
         raise DataError(f"The truth holds {others[0]:g}, but this scores 0 and 1. Select a binary outcome.")
 
-    def one(seen: np.ndarray, chance: np.ndarray) -> float:
-        seen, chance = seen[~np.isnan(seen)], chance[~np.isnan(seen)]
-        return score(seen, chance) if len(np.unique(seen)) == 2 and np.isfinite(chance).all() else np.nan
+    def one(observed: np.ndarray, probability: np.ndarray) -> float:
+        observed, probability = observed[~np.isnan(observed)], probability[~np.isnan(observed)]
+        return (
+            score(observed, probability) if len(np.unique(observed)) == 2 and np.isfinite(probability).all() else np.nan
+        )
 
     keep, over = _divided(estimate, keep)
     scores = xr.apply_ufunc(one, target.astype(float), estimate, input_core_dims=[over, over], vectorize=True)

@@ -9,6 +9,8 @@ from io import TextIOWrapper
 from cdeite.cli.commands import app
 from irregular_data.errors import DataError
 
+__all__ = ["main"]
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command and exit: 0 if it worked, 1 after an error, 2 if it was mistyped."""

@@ -7,7 +7,7 @@ import typer
 
 import cdeite
 from cdeite.cli.output import require_output, writer_for
-from cdeite.cli.settings import Settings, moment
+from cdeite.cli.settings import SettingsFile, parse_time
 
 app = typer.Typer(
     help="Individual treatment effects in continuous time, from irregular patient records.",
@@ -40,7 +40,7 @@ def demo(
 @app.command()
 def inspect(data: Data, config: Config = CONFIG) -> None:
     """Read the records and print what is in them."""
-    print(Settings.read(config).cohort(data))
+    print(SettingsFile.read(config).cohort(data))
 
 
 @app.command()
@@ -51,7 +51,7 @@ def fit(
     checkpoint: Annotated[Path | None, typer.Option(help="A folder from which a killed fit carries on.")] = None,
 ) -> None:
     """Fit a model and save it."""
-    settings = Settings.read(config)
+    settings = SettingsFile.read(config)
     require_output(output, [*data, *settings.files])
     model, cohort = settings.estimator(), settings.cohort(data)
     print(cohort)
@@ -71,11 +71,11 @@ def predict(
     ] = None,
 ) -> None:
     """Forecast under each plan, to CSV, Parquet or NetCDF."""
-    settings = Settings.read(config)
+    settings = SettingsFile.read(config)
     write = writer_for(output, [model, *data, *settings.files])
     plans = [settings.plan(name) for name in effect or ()]
     cohort = settings.cohort(data)
-    question = settings.question(cohort) | ({} if at is None else {"at": moment(at)})
+    question = settings.question(cohort) | ({} if at is None else {"at": parse_time(at)})
     if effect:
         result = cdeite.load(model).effect(cohort, plans[0], versus=plans[1], **question)
     else:
@@ -93,7 +93,7 @@ def report(
     show_ids: Annotated[bool, typer.Option("--show-ids", help="Show example patients and their ids.")] = False,
 ) -> None:
     """Write a page of diagnostics for a model on these records."""
-    settings = Settings.read(config)
+    settings = SettingsFile.read(config)
     require_output(output, [model, *data, *settings.files])
     cohort = settings.cohort(data)
     cdeite.report(cdeite.load(model), cohort, output, show_ids=show_ids)

@@ -17,23 +17,19 @@ from irregular_data.errors import DataError, require_known
 from irregular_data.plan import Plan
 
 if TYPE_CHECKING:
-    from cdeite.estimators.model import Model
+    from cdeite.estimators.estimator import Estimator
     from irregular_data.cohort import Cohort
 
-SECTIONS = ("data", "model", "forecast", "plans")
+# Each section's keys. None leaves them to the function that the section is for.
+SECTIONS = {"data": None, "model": None, "forecast": ("at", "after", "level"), "plans": None}
 READERS = {name: f"read_{name}" for name in ("events", "visits", "nonmem", "mimic", "meds", "omop")}
 READERS["cohort"] = "load_cohort"
-BASES: dict[str, Callable[[], Plan]] = {
-    "continue": Plan,
-    "stop": Plan.stop,
-    "observed": Plan.observed,
-    "usual": Plan.usual,
-}
+BASES = ("continue", "stop", "observed", "usual")
 ORDERS = ("rate", "bolus", "choice", "rule")
 
 
 @dataclass(frozen=True)
-class Settings:
+class SettingsFile:
     path: Path
     data: dict[str, Any]
     model: dict[str, Any]
@@ -41,7 +37,7 @@ class Settings:
     plans: dict[str, Plan]
 
     @classmethod
-    def read(cls, path: Path) -> Settings:
+    def read(cls, path: Path) -> SettingsFile:
         if not path.is_file():
             raise DataError(f"There is no settings file {str(path)!r}. Write one, or name it with --config.")
         try:
@@ -51,11 +47,9 @@ class Settings:
         with _inside(path):
             _table(document, SECTIONS)
         sections = {}
-        for name in SECTIONS:
+        for name, keys in SECTIONS.items():
             with _inside(path, name):
-                sections[name] = _table(
-                    document.get(name, {}), ("at", "after", "level") if name == "forecast" else None
-                )
+                sections[name] = _table(document.get(name, {}), keys)
         for name, table in sections["plans"].items():
             with _inside(path, f"plans.{name}"):
                 sections["plans"][name] = _plan(table)
@@ -77,7 +71,7 @@ class Settings:
             raise DataError(f"The {name} reader takes one path, but got {len(sources)}.")
         return reader(list(sources) if len(sources) > 1 else sources[0], **options)
 
-    def estimator(self) -> Model:
+    def estimator(self) -> Estimator:
         from cdeite.estimators.catalogue import catalogue
 
         options, known = dict(self.model), catalogue()
@@ -97,12 +91,12 @@ class Settings:
         if "after" not in self.forecast:
             raise DataError(f"{self.path}, [forecast]: 'after' is missing. Give the times, as in after = [1, 4].")
         if not isinstance(at := self.forecast.get("at"), dict):
-            return self.forecast | {"at": moment(at) if isinstance(at, str) else at}
+            return self.forecast | {"at": parse_time(at) if isinstance(at, str) else at}
         ids = {str(subject): subject for subject in cohort.subjects.tolist()}  # A TOML key is always text.
         return self.forecast | {"at": {ids.get(subject, subject): time for subject, time in at.items()}}
 
 
-def moment(text: str) -> float | str | timedelta:
+def parse_time(text: str) -> float | str | timedelta:
     """A number, or a time into each record such as 12h. A timestamp is left to the cohort's clock."""
     with suppress(ValueError):
         return float(text)
@@ -113,8 +107,8 @@ def moment(text: str) -> float | str | timedelta:
 
 def _plan(table: Any) -> Plan:
     orders = dict(_table(table, ("base", *ORDERS)))
-    require_known("base", base := orders.pop("base", "continue"), list(BASES))
-    plan = BASES[base]()
+    require_known("base", base := orders.pop("base", "continue"), BASES)
+    plan = Plan(base)
     for kind, given in orders.items():
         for order in given if isinstance(given, list) else [given]:
             _require_arguments(getattr(plan, kind), _table(order))

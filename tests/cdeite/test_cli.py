@@ -183,7 +183,7 @@ def test_the_demo_prints_effects_and_saves_a_plot(monkeypatch, capsys):
 
 
 def test_an_unforeseen_error_says_how_to_see_more(monkeypatch, capsys):
-    monkeypatch.setattr("cdeite.cli.settings.Settings.read", lambda path: [][0])
+    monkeypatch.setattr("cdeite.cli.settings.SettingsFile.read", lambda path: [][0])
     with pytest.raises(SystemExit, match="1"):
         main(["inspect", "events.csv"])
     (error,) = capsys.readouterr().err.splitlines()
