@@ -72,9 +72,9 @@ class SettingsFile:
         return reader(list(sources) if len(sources) > 1 else sources[0], **options)
 
     def estimator(self) -> Estimator:
-        from cdeite.estimators.catalogue import catalogue
+        from cdeite.estimators.catalogue import CATALOGUE
 
-        options, known = dict(self.model), catalogue()
+        options, known = dict(self.model), CATALOGUE
         options.pop("known_in_advance", None)  # It is an argument of `fit`.
         with _inside(self.path, "model"):
             require_known("estimator", name := options.pop("estimator", "GCDE"), known)

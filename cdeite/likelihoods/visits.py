@@ -8,13 +8,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from cdeite.likelihoods.random_numbers import BLOCK, Noise, stratified
+from cdeite.likelihoods.random_numbers import CHOICES, VisitDraws
 from irregular_data.cohort import offsets_of, spans
 from irregular_data.errors import DataError
 from solvers.control import Control
 from solvers.schedule import Events, Kind
 
-GAPS, PATTERNS = 64, 64
 BURST = 0.05  # Of the usual gap.
 DIGITS = 9  # Times that agree this far are one time, so that round-off never reorders a visit and a dose.
 
@@ -49,8 +48,8 @@ class Visits(nn.Module):
 
     def __init__(self, variables: int) -> None:
         super().__init__()
-        self.register_buffer("gaps", torch.full((GAPS,), torch.nan, dtype=torch.float64))
-        self.register_buffer("patterns", torch.ones(PATTERNS, variables, dtype=torch.bool))
+        self.register_buffer("gaps", torch.full((CHOICES,), torch.nan, dtype=torch.float64))
+        self.register_buffer("patterns", torch.ones(CHOICES, variables, dtype=torch.bool))
         self.register_buffer("mixing", torch.eye(variables, dtype=torch.float64))
 
     def learn(self, control: Control, innovations: Float[Tensor, " readings"]) -> None:
@@ -63,9 +62,9 @@ class Visits(nn.Module):
         if (in_burst := gaps < BURST).double().mean() > 0.25:  # A burst is simulated as one visit.
             gaps = gaps[~in_burst]
         gaps = gaps[gaps > 0] if (gaps > 0).any() else torch.ones(1)
-        self.gaps.copy_(torch.from_numpy(_evenly(gaps.sort().values.numpy(), GAPS)))
+        self.gaps.copy_(torch.from_numpy(_evenly(gaps.sort().values.numpy(), CHOICES)))
         patterns, counts = np.unique(seen.numpy(), axis=0, return_counts=True)
-        self.patterns.copy_(torch.from_numpy(patterns[_evenly(np.arange(len(counts)).repeat(counts), PATTERNS)]))
+        self.patterns.copy_(torch.from_numpy(patterns[_evenly(np.arange(len(counts)).repeat(counts), CHOICES)]))
         # Shrink towards independence for pairs seldom read together.
         power = table.square().T @ seen.double() + 20
         correlation = (table.T @ table / (power * power.T).sqrt()).fill_diagonal_(1)
@@ -73,20 +72,17 @@ class Visits(nn.Module):
         root = vectors * values.clamp(min=0).sqrt() @ vectors.T
         self.mixing.copy_(root / root.norm(dim=0))
 
-    def draw(
-        self, end: float, draws: int, seed: int, noise: Callable[[np.random.Generator, int, int], Noise]
-    ) -> Schedule:
-        """Visits until past `end`. Each draw has an antithetic twin, with the same visits and the opposite noise."""
+    def draw(self, end: float, draws: int, seed: int, design: Callable[[int, int, int, int], VisitDraws]) -> Schedule:
+        """Visits until past `end`, from a design in `random_numbers`."""
         gaps, patterns, mixing = (buffer.numpy() for buffer in (self.gaps, self.patterns, self.mixing))
         if np.isnan(gaps).any():
             raise DataError("This file holds no model of visits, which rules need. Fit the estimator again.")
-        random, time, blocks = np.random.default_rng(seed), np.zeros((draws, 1)), []
-        while time[:, -1].min() <= end * 1.001:
-            timing, choosing = (np.tile(stratified(random, draws // 2, BLOCK), (2, 1)) for _ in range(2))
-            time = time[:, -1:] + gaps[(timing * GAPS).astype(int)].cumsum(1)
-            seen = patterns[(choosing * PATTERNS).astype(int)]
-            blocks.append((time, seen, noise(random, draws, len(mixing)) @ mixing))
-        return Schedule(*(np.concatenate(part, 1) for part in zip(*blocks, strict=True)))
+        count = int(1.5 * end / gaps.mean()) + 8
+        while True:
+            gap, pattern, noise = design(seed, draws, count, len(mixing))
+            if (time := gaps[gap].cumsum(1))[:, -1].min() > end * 1.001:
+                return Schedule(time, patterns[pattern], noise @ mixing)
+            count *= 2
 
 
 def _evenly(ranked: np.ndarray, count: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cdeite.likelihoods.gaussian import LOG_SCALES, expectation
-from cdeite.likelihoods.random_numbers import orthogonal_signs
+from cdeite.likelihoods.random_numbers import orthogonal_design
 from cdeite.likelihoods.visits import Visits
 from irregular_data.layout import Layout
 from solvers.control import Control
@@ -48,7 +48,7 @@ class Future:
 
     def with_visits(self, seed: int) -> Control:
         """The lanes, DRAWS times over, with simulated visits whose readings hold standard noise."""
-        events = self.visits.draw(self.end.max(), DRAWS, seed, orthogonal_signs).among(self.treatments, self.end)
+        events = self.visits.draw(self.end.max(), DRAWS, seed, orthogonal_design).among(self.treatments, self.end)
         return self.layout.control(events, np.tile(self.end, DRAWS), np.tile(self.static, (DRAWS, 1)))
 
     def moments(self, parameters: Float[Tensor, "draws*lanes*after readings 2"]) -> tuple[Draws, Draws]:

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 from scipy.stats import mode
 from torch import Tensor
 
-from cdeite.likelihoods.random_numbers import antithetic, normal_noise
+from cdeite.likelihoods.random_numbers import antithetic, stratified_design
 from cdeite.likelihoods.readings import as_charted, draw_readings
 from cdeite.models.ensemble import Ensemble, Expected, States
 from cdeite.models.state import assign, map_state, take
@@ -73,7 +73,7 @@ class Rollout:
     def run(self, after: Float[np.ndarray, " after"]) -> Moment:
         """Arrays that begin with (courses, rows, after)."""
         lanes, end = np.arange(len(self.row)), after.max()
-        schedule = self.ensemble.visits.draw(end / self.unit, COURSES, self.seed, normal_noise)
+        schedule = self.ensemble.visits.draw(end / self.unit, COURSES, self.seed, stratified_design)
         expected = self.ensemble.emit(self.states, self.static)
         moment = Moment(expected, Survival.under(self._hazards(expected), self.now))
         answers = map_state(lambda part: part[:, None].repeat(len(after), 1), moment)
@@ -156,8 +156,8 @@ class Rollout:
         executor, care = self.executor, self.ensemble.care if self.usual else None
         shared, doses = np.flatnonzero(reached(executor.next_stop(), self.now) & ~is_over), executor.due(self.now)
         if care:
-            first, random = doses.shape[1] - len(care.doses), np.random.default_rng([self.seed, stop])
-            whether, which, when = antithetic(random, COURSES, 3, len(care.doses))[self.draw].swapaxes(0, 1)
+            first, uniforms = doses.shape[1] - len(care.doses), antithetic([self.seed, stop, 2], COURSES, 3 * len(care.doses))
+            whether, which, when = np.split(uniforms[self.draw], 3, 1)
             # What goes on running is known before usual care decides whether to change it.
             executor.give(self.now, np.where(executor.holds, doses, np.nan))
             self.doses, is_due = executor.running.copy(), reached(self.next_usual[:, first:], self.now[:, None])
