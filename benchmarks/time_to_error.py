@@ -14,7 +14,7 @@ from pathlib import Path
 from tasks import ROOT, TASKS, Task
 
 import cdeite
-from cdeite.training.loop import EPOCHS
+from cdeite.models.data import EPOCHS
 
 LADDER = (1, 2, 3, 5, 8, 12, 18, 25)
 

@@ -52,7 +52,9 @@ def describe(value: Any) -> Any:
         return {"nanoseconds": pd.Timedelta(value).value}
     if isinstance(value, Mapping):
         return {"mapping": {name: describe(item) for name, item in value.items()}}
-    if isinstance(value, list | tuple | np.ndarray | pd.Index | pd.Series):
+    if isinstance(value, tuple):
+        return {"tuple": describe(list(value))}
+    if isinstance(value, list | np.ndarray | pd.Index | pd.Series):
         return [describe(item) for item in value]
     if not isinstance(value := value.item() if isinstance(value, np.generic) else value, str | Real | None):
         raise DataError(f"A file cannot hold the setting {value!r:.200}. Use numbers, text, and lists of those.")
@@ -74,6 +76,8 @@ def rebuild(description: Any) -> Any:
             return pd.Timedelta(count)
         case {"mapping": items}:
             return {name: rebuild(item) for name, item in items.items()}
+        case {"tuple": items}:
+            return tuple(rebuild(items))
         case [*items]:
             return [rebuild(item) for item in items]
     return description

@@ -38,9 +38,9 @@ def study(seed: int, networks: int) -> Figures:
             model, setting = kind(horizon=train.horizon, **options).fit(train.cohort), f"{sampling} trial, {name}"
             errors[name] = cdeite.metrics.rmse(model.predict(test.cohort, **query), truth)
             yield setting, "RMSE, cm3", errors[name]
-            if model.heads:
+            if model.fitted.heads:
                 yield setting, "change in RMSE, %", 100 * (errors[name] / errors["head off"] - 1)
-            if model.heads and slope:
+            if model.fitted.heads and slope:
                 yield setting, "correlation", correlation(train, model)
     ward = cdeite.datasets.icu(300, seed=seed)
     for name in ("two-step", "multitask"):

@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 from tasks import ROOT, TASKS, Task
 
-from cdeite.estimators.catalogue import catalogue
+from cdeite.estimators.catalogue import CATALOGUE
 from irregular_data.files import atomic
 
 DECODERS = ["TECDE", "SCIPNet", "TESARCDE", "CFODE", "LipCDE", "LipSCDE"]
@@ -58,7 +58,7 @@ def _options(estimator: str, task: Task, quick: bool) -> dict[str, int]:
 
 def run(entry: Entry, root: Path, folder: Path, quick: bool) -> None:
     task = build(entry.task, root, QUICK_SHARE if quick else 1, entry.seed)
-    estimator, options = catalogue()[entry.estimator], _options(entry.estimator, task, quick)
+    estimator, options = CATALOGUE[entry.estimator], _options(entry.estimator, task, quick)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         began = time.process_time()
         model = estimator(horizon=task.horizon, seed=entry.seed, **options).fit(task.train)

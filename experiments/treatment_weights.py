@@ -36,7 +36,7 @@ def denominators(setting: str, simulation: Simulation, model: cdeite.SCIPNet, do
     """
     subject, start, stop = spans(model.weights_)
     times = (torch.from_numpy(time / model.fitted.scaling.time_scale) for time in (start, stop))
-    learned = model.heads[0].timelines[0].log_likelihood(torch.tensor(subject), *times).numpy()
+    learned = model.fitted.heads[0].timelines[0].log_likelihood(torch.tensor(subject), *times).numpy()
     if dosed:
         doses = simulation.events.query("variable == @dosed")
         values = doses["value"].to_numpy(float)

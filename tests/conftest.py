@@ -8,6 +8,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+from cdeite.estimators.fitting import learnable
+from cdeite.models.data import TrainingData
+from cdeite.training.loop import Loop
+from irregular_data.layout import Layout
+from solvers.choice import Solver
 from solvers.fields import MLPField, SurpriseJump
 from solvers.schedule import Events, step_through
 
@@ -59,5 +64,17 @@ def random_problem():
         z0 = torch.randn(batch, hidden)
         z0[2::3, 0] = 12  # Past the jump's limit.
         return field, jump, z0.to(device, dtype).requires_grad_(), control
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def training_data():
+    """A cohort as a fit holds it, on its default scales."""
+
+    def build(cohort, horizon=4.0, epochs=1, infused=True):
+        cohort, scaling = learnable(cohort, horizon, ())
+        parts = (Layout(scaling, infused), horizon / scaling.time_scale, Solver(), torch.device("cpu"))
+        return TrainingData(cohort, *parts, 0, Loop(epochs=epochs))
 
     return build

@@ -74,11 +74,13 @@ class SettingsFile:
     def estimator(self) -> Estimator:
         from cdeite.estimators.catalogue import CATALOGUE
 
-        options, known = dict(self.model), CATALOGUE
+        options = dict(self.model)
         options.pop("known_in_advance", None)  # It is an argument of `fit`.
         with _inside(self.path, "model"):
-            require_known("estimator", name := options.pop("estimator", "GCDE"), known)
-            _require_arguments(preset := known[name], options)
+            require_known("estimator", name := options.pop("estimator", "GCDE"), CATALOGUE)
+            _require_arguments(preset := CATALOGUE[name], options)
+            if "settings" in options:
+                options["settings"] = cdeite.TrainingSettings(**_table(options["settings"]))
             return preset(**options)
 
     def plan(self, name: str) -> Plan:
@@ -125,11 +127,9 @@ def _table(table: Any, keys: Collection[str] | None = None) -> dict[str, Any]:
 
 
 def _require_arguments(function: Callable[..., Any], given: dict[str, Any], skip: int = 0) -> None:
-    """A function that takes `**options` names the valid ones itself."""
-    parameters = list(inspect.signature(function).parameters.values())[skip:]
-    named = {parameter.name: parameter for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD}
+    named = dict(list(inspect.signature(function).parameters.items())[skip:])
     missing = [name for name, parameter in named.items() if parameter.default is parameter.empty and name not in given]
-    for key in given if len(named) == len(parameters) else ():
+    for key in given:
         require_known("key", key, named)
     if missing:
         raise DataError(f"{missing[0]!r} is missing. The keys given are {list(given)}.")

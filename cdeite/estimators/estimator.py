@@ -114,12 +114,8 @@ class Estimator(Part):
             )
 
     def __repr__(self) -> str:
-        usual = {name: getattr(type(self), name, None) for name in setting_names(type(self))}
-        given = [
-            f"{name}={own!r}"
-            for name in usual
-            if (own := getattr(self, name)) is not None and str(own) not in (str(usual[name]), "[]")
-        ]
+        own = ((name, value) for name, value in self.get_params(deep=False).items() if name != "device")
+        given = [f"{name}={value!r}" for name, value in own if repr(value) != repr(getattr(type(self), name, None))]
         return f"<{type(self).__name__}({', '.join(given)}), {'fitted' if self._fitted else 'not fitted'}>"
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:

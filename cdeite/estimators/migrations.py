@@ -79,7 +79,7 @@ def _parts(old: Saved) -> Saved:
     settings["training"] = "balancing" if "Balancing" in names else "gcomputation"
     own = {name: settings[name] for name in setting_names(CATALOGUE[old["estimator"]]) if name in settings}
     heads = [_part(head) for head in old["heads"] if old["estimator"] == "Estimator"]
-    return own | {"encoder": encoder, "solver": {"solver": old["solver"]}, "heads": heads}
+    return own | {"encoder": encoder, "solver": {"solver": old["solver"]}, "heads": heads or describe(())}
 
 
 def _part(old: Saved) -> Saved:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from irregular_data.layout import Layout
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid, one_hot, silu
 
 from cdeite.grid import Grid
 from cdeite.likelihoods.instants import Instants, Occurrences
+from irregular_data.layout import Layout
 from solvers.control import Control
 
 Reader = Callable[[Layout, Instants], Occurrences]

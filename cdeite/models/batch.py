@@ -33,6 +33,7 @@ class Windows(Targets):
         outcome, value: Which outcome each target is, and its value in standard units.
         loss: Each target's part of its subject's loss.
         window: The window that each target lies in.
+        record: The record that each window lies in, as a position in the batch.
         expected: The mean and log scale that the decoder gave each target.
         control: The windows' treatments, from their decision times on.
         initial, states: The decoder's state as each window starts, and after each of its steps.
@@ -44,6 +45,7 @@ class Windows(Targets):
     """
 
     window: Int[Tensor, " targets"]
+    record: Int[Tensor, " windows"]
     expected: Float[Tensor, "targets 2"]
     control: Control
     initial: Float[Tensor, "windows hidden"]

@@ -95,7 +95,7 @@ class EncoderDecoder(SequenceModel):
         expected = self._expect(states.index_select(0, step), initial, control, window)
         expected = expected.take_along_dim(outcome[:, None, None], 1)[:, 0]
         loss = reading_loss(expected, value, log_spreads(self.layout, outcome)) * len(subjects) / count
-        parts = (window, expected, control, initial, states)
+        parts = (window, lane.to(device), expected, control, initial, states)
         windows = Windows(source, control.start[window], outcome, value, loss, *parts)
         divergence = 0.0 if solution.kl is None else solution.kl.sum() / count
         return replace(batch.with_targets(windows), windows=windows, divergence=divergence)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from solvers.solve import Solution
 
 MOST_NOISE = 0.9  # That an SDE may learn.
 Hidden = Float[Tensor, "lanes hidden"]
+Drift = Callable[[Hidden], Hidden]
 
 
 class FilterState(NamedTuple):
@@ -79,11 +81,14 @@ class Filter(SequenceModel):
     def start(self, static: Float[Tensor, "lanes static"]) -> Hidden:
         return torch.addmm(self.initial[0], static.to(self.initial.device), self.initial[1:])
 
-    def integrate(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
-        return one_path(self.field, z, control, self.solver, seed if self.noisy else None, jump=self.jump, **options)
+    def integrate(
+        self, z: Hidden, control: Control, seed: int, keep_states: bool = False, prior: Drift | None = None
+    ) -> Solution:
+        """Filter each lane from z. `seed` keys any noise, and the last two arguments are those of `solve`."""
+        return self._solve(z, control, seed, keep_states=keep_states, prior=prior)
 
     def advance(self, state: State | None, control: Control) -> State:
-        return FilterState(self._advance_paths(state, control))
+        return FilterState(self._advance_paths(state, control, self.integrate))
 
     def emit(self, state: State, static: Float[Tensor, "lanes static"]) -> Emission:
         z, paths = state.paths.flatten(0, 1), state.paths.shape[1]
@@ -94,7 +99,7 @@ class Filter(SequenceModel):
 
     def simulate(self, state: State, control: Control, after: Float[np.ndarray, "lanes after"]) -> Emission:
         """In one solve, since the jump can draw each reading itself."""
-        z = self.integrate(own_path(state, control), control, self.seed, at=after, before=True, simulate=True).at
+        z = self._solve(own_path(state, control), control, self.seed, at=after, before=True, simulate=True).at
         assert z is not None
         return self.expect(z.flatten(0, 1), control.static.to(z.device).repeat_interleave(z.shape[1], 0))
 
@@ -149,11 +154,16 @@ class Filter(SequenceModel):
             batch, divergence=divergence.mean(), penalties=self.divergence * annealing(progress) * divergence
         )
 
-    def _advance_paths(self, state: State | None, control: Control, **options: Any) -> Tensor:
+    def _solve(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
+        return one_path(self.field, z, control, self.solver, seed if self.noisy else None, jump=self.jump, **options)
+
+    def _advance_paths(
+        self, state: State | None, control: Control, integrate: Callable[[Hidden, Control, int], Solution]
+    ) -> Float[Tensor, "lanes paths hidden"]:
         paths = state.paths if state else self.start(control.static)[:, None].expand(-1, DRAWS if self.noisy else 1, -1)
         if (copies := paths.shape[1]) > 1:
             control = keyed_by_draw(control.repeat(copies), copies, 0)
-        final = self.integrate(paths.transpose(0, 1).flatten(0, 1), control, self.seed, **options).final
+        final = integrate(paths.transpose(0, 1).flatten(0, 1), control, self.seed).final
         return final.unflatten(0, (copies, -1)).transpose(0, 1)
 
     def _jump(self, z: Hidden, readings: Tensor, static: Tensor, simulate: bool) -> tuple[Hidden, Emission]:

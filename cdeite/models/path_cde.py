@@ -1,7 +1,8 @@
 """A neural CDE proper, dz = f(z) dX, in which measurements move the control path X as doses do."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from cdeite.models.base import Emission, SequenceModel
-from cdeite.models.fields import MeanAndScale, one_path, relaxing_field
-from cdeite.models.filter import Filter, Hidden, own_path
+from cdeite.models.fields import MeanAndScale, relaxing_field
+from cdeite.models.filter import Drift, Filter, Hidden, own_path
 from cdeite.models.state import State
 from cdeite.recurrences import LATEST_LIMIT, latest_readings
 from irregular_data.layout import Layout
@@ -33,6 +34,7 @@ class ControlledFilter(Filter):
     def __init__(self, layout: Layout, solver: Solver, seed: int, hidden: int, width: int) -> None:
         super().__init__(layout, hidden, solver, seed)
         self.field = relaxing_field(hidden, width, layout.channels + 2 * layout.readings, 0, layout.static)
+        self.jump = None  # The path has no readings left, and the kernels take no other jump than their own.
         self.readout, self.width = MeanAndScale(hidden + layout.static, width, layout.readings), width
         with torch.no_grad():  # It starts by carrying each value forward, along the direction that reads it out.
             measured, means = slice(layout.channels, self.field.channels), self.readout.direct.weight[::2]
@@ -44,12 +46,18 @@ class ControlledFilter(Filter):
     def expect(self, z: Hidden, static: Float[Tensor, "lanes static"]) -> Emission:
         return self.readout(torch.cat([z, static], 1))
 
-    def integrate(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
+    def integrate(
+        self,
+        z: Hidden,
+        control: Control,
+        seed: int,
+        keep_states: bool = False,
+        prior: Drift | None = None,
+        latest: Latest | None = None,
+    ) -> Solution:
         control = control.to(z.device)
-        path, arrival, last = rectilinear(control, options.pop("latest", None))
-        solution = one_path(
-            self.field, z, path, self.solver, seed if self.noisy else None, **options | {"keep_states": True}
-        )
+        path, arrival, last = rectilinear(control, latest)
+        solution = self._solve(z, path, seed, keep_states=True, prior=prior)
         states, readings = solution.states, control.readings
         assert states is not None
         steps, visit = readings.step.unique_consecutive(return_inverse=True)
@@ -58,7 +66,7 @@ class ControlledFilter(Filter):
 
     def advance(self, state: State | None, control: Control) -> State:
         before = state.latest if state else torch.zeros(len(control), self.layout.readings)
-        paths = self._advance_paths(state, control, latest=before)
+        paths = self._advance_paths(state, control, partial(self.integrate, latest=before))
         return PathState(paths, latest_readings(control, before)[control.last_knot])
 
     def simulate(self, state: State, control: Control, after: Float[np.ndarray, "lanes after"]) -> Emission:

@@ -156,7 +156,10 @@ class Rollout:
         executor, care = self.executor, self.ensemble.care if self.usual else None
         shared, doses = np.flatnonzero(reached(executor.next_stop(), self.now) & ~is_over), executor.due(self.now)
         if care:
-            first, uniforms = doses.shape[1] - len(care.doses), antithetic([self.seed, stop, 2], COURSES, 3 * len(care.doses))
+            first, uniforms = (
+                doses.shape[1] - len(care.doses),
+                antithetic([self.seed, stop, 2], COURSES, 3 * len(care.doses)),
+            )
             whether, which, when = np.split(uniforms[self.draw], 3, 1)
             # What goes on running is known before usual care decides whether to change it.
             executor.give(self.now, np.where(executor.holds, doses, np.nan))

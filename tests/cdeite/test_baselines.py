@@ -1,23 +1,21 @@
 """The discrete-time baselines: their bins, their weights, and what they adjust for."""
 
 import datetime
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from cdeite.models.binned.widths import grid_of
 from scipy.special import expit
 
 import cdeite
 from cdeite import Plan, baselines
-from cdeite.models.binned.batches import Grid, ends
+from cdeite.models.binned.batches import Binning, ends
 from cdeite.models.binned.bins import CARRIED, SEEN, joined, parts, summarise
+from cdeite.models.binned.encoder import binning_of
 from cdeite.models.binned.layers import Readout
-from cdeite.models.binned.msm import Marginal
 from cdeite.models.binned.transformer import CONTEXT, Streams
-from solvers.choice import Solver
 
 CPU, DAYS = torch.device("cpu"), 10
 
@@ -27,8 +25,9 @@ def read(rows, **treatments):
     return cdeite.read_events(table, outcomes={"y": "continuous"}, treatments=treatments, time_unit="day")
 
 
-def prepared(cohort, horizon=3):
-    return baselines.MSM(horizon)._training_data(cohort, (), Solver("midpoint"), False)[0]
+@pytest.fixture
+def prepared(training_data):
+    return partial(training_data, horizon=3, infused=False)
 
 
 @cache
@@ -60,18 +59,18 @@ def test_a_rollout_that_feeds_back_the_mean_ignores_the_learned_noise(name):
 
 
 @pytest.mark.parametrize("width", [0.3, 1.0, 7.0])
-def test_bins_conserve_doses_however_brief(width):
+def test_bins_conserve_doses_however_brief(width, prepared):
     rows = [(0, 0, "y", 1), (0, 0, "pill", 3), (0, 2.1, "pill", 4), (0, 3.3, "drip", 1e8), (0, 3.3 + 1e-7, "drip", 0)]
     rows += [(0, 4, "drip", 2), (0, 5, "y", 2), (0, 6.5, "drip", 0), (0, 7, "y", 0), (1, 0, "y", 1)]
     data = prepared(read(rows, pill="bolus", drip="rate"))
     scaling, control = data.layout.scaling, data.select(np.arange(1))
-    grid = Grid(width / scaling.time_scale, False, 1, 256)
+    grid = Binning(width / scaling.time_scale, False, 1, 256)
     amounts = parts(grid.bins(control, ends(control), grid.edges_until(ends(control)), CPU).doses)[0].sum((0, 1))
     spreads = [scaling.scales[scaling.positions[name]].spread for name in ("pill", "drip")]
     np.testing.assert_allclose(amounts.numpy() * spreads * [1, width], [7, 15], rtol=1e-5)
 
 
-def test_parts_of_a_bin_add_up_to_it():
+def test_parts_of_a_bin_add_up_to_it(prepared):
     control = prepared(cdeite.datasets.icu(4).cohort).select(np.arange(4))
     first, second, whole = (
         summarise(control, np.arange(4), np.array(start), np.array(stop), 20.0, CPU).doses
@@ -81,54 +80,55 @@ def test_parts_of_a_bin_add_up_to_it():
     torch.testing.assert_close(joined(first, second), whole)
 
 
-def test_a_daily_dose_follows_its_reading_and_precedes_the_next():
+def test_a_daily_dose_follows_its_reading_and_precedes_the_next(prepared):
     cohort = daily(20)
     data = prepared(cohort)
-    shape = grid_of(data, 1.0)
+    shape = binning_of(data, 1.0)
     assert shape["regular"]
-    batch = Grid(**shape, context=256).batch(data, np.arange(20), np.random.default_rng(0))
+    batch = Binning(**shape, context=256).cut(data, np.arange(20), np.random.default_rng(0))
     y = data.layout.scaling.scales[0].apply(cohort.value[cohort.variable == 0]).reshape(20, -1)
     doses, given = np.zeros((20, DAYS)), cohort.variable == 1
     doses[cohort.owner[given], cohort.time[given].astype(int)] = 1
-    np.testing.assert_allclose(batch.bins.sights[:, :, CARRIED, 0], y, atol=1e-6)
+    np.testing.assert_allclose(batch.bins.observed[:, :, CARRIED, 0], y, atol=1e-6)
     np.testing.assert_allclose(batch.values.view(20, -1), y[:, 1:], atol=1e-6)
-    np.testing.assert_allclose(batch.before.sights[:, CARRIED].view(20, -1), y[:, :-1], atol=1e-6)
+    np.testing.assert_allclose(batch.before.observed[:, CARRIED].view(20, -1), y[:, :-1], atol=1e-6)
     np.testing.assert_array_equal(batch.before.doses[:, 0].view(20, -1), doses)
     np.testing.assert_array_equal(batch.bins.doses[:, 1:, 0], doses)
 
 
-def test_a_reading_is_predicted_from_nothing_at_or_after_it():
+def test_a_reading_is_predicted_from_nothing_at_or_after_it(prepared):
     rows = [(0, 0, "y", 1), (0, 1.2, "y", 3), (0, 1.4, "y", 2), (0, 1.4, "pill", 1), (0, 1.7, "y", 0), (1, 0, "y", 1)]
     data = prepared(read(rows, pill="bolus"))
-    batch = Grid(1 / data.layout.scaling.time_scale, False, 1, 256).batch(data, np.arange(1))
+    batch = Binning(1 / data.layout.scaling.time_scale, False, 1, 256).cut(data, np.arange(1))
     assert batch.edge.tolist() == [1, 1, 1]
     assert batch.before.doses[:, 0].tolist() == [0, 0, 1]
-    assert batch.before.sights[:, SEEN, 0].tolist() == [0, 1, 1]
-    torch.testing.assert_close(batch.before.sights[1:, CARRIED], batch.values[:-1])
+    assert batch.before.observed[:, SEEN, 0].tolist() == [0, 1, 1]
+    torch.testing.assert_close(batch.before.observed[1:, CARRIED], batch.values[:-1])
 
 
 def test_weights_follow_the_formula():
-    data = prepared(daily())
-    torch.manual_seed(0)
-    weights = Marginal(data.layout, 0, **grid_of(data, 1.0)).weights()
-    list(weights.learn(data))
-    batch = weights.grid.batch(data, np.arange(400))
-    windows = batch.windows(300, 3, np.random.default_rng(0))
-    y = data.layout.scaling.scales[0].invert(batch.bins.sights[:, :-1, CARRIED, 0].numpy())
-    dosed = batch.bins.doses[:, 1:, 0].numpy() > 0
-    with torch.no_grad():
-        (numerator, denominator), raw = weights.log_chances(batch).exp().numpy(), weights.raw(batch, windows).exp()
-    # The chance of what happened, which on an untreated day is that of no dose.
-    assert abs(denominator[:, :-1] - np.where(dosed, expit(1.5 * y + 1), 1 - expit(1.5 * y + 1))).mean() < 0.04
-    lane, passed = windows.course.lane, windows.course.passed
-    by_hand = [
-        np.prod(numerator[record, day : day + more + 1] / denominator[record, day : day + more + 1])
-        for record, day, more in zip(windows.record[lane], windows.origin[lane], passed, strict=True)
-    ]
-    np.testing.assert_allclose(raw, by_hand, rtol=1e-4)
-    clipped = weights(batch, windows)
-    assert abs(clipped.mean() - 1) < 0.15
-    assert clipped.max() < raw.max()
+    """The chance of what happened on each day from the decision on, which on an untreated day is that of no dose."""
+    cohort, model = daily(), baselines.MSM(horizon=3).fit(daily())
+    y, dosed, given = (
+        cohort.value[cohort.variable == 0].reshape(400, -1),
+        np.zeros((400, DAYS + 1)),
+        cohort.variable == 1,
+    )
+    dosed[cohort.owner[given], cohort.time[given].astype(int)] = 1
+    totals = np.pad(np.log(abs(1 - dosed - expit(1.5 * y + 1))).cumsum(1), ((0, 0), (1, 0)))
+    table = model.weights_
+    subject, start, stop = (
+        part.to_numpy(copy=True) for part in (table["subject"], table["at"], table["at"] + table["after"])
+    )
+    by_hand = totals[subject, stop.round().astype(int)] - totals[subject, start.round().astype(int)]
+    denominator, numerator = (
+        timeline.log_likelihood(*map(torch.tensor, (subject, start, stop - 1e-9))).numpy()
+        for timeline in model.fitted.heads[0].timelines
+    )
+    assert (abs(np.exp(denominator) - np.exp(by_hand))).mean() < 0.04
+    np.testing.assert_allclose(table["raw"], np.exp(numerator - denominator), rtol=1e-3)
+    assert abs(table["clipped"].mean() - 1) < 0.15
+    assert table["clipped"].max() < table["raw"].max()
 
 
 def test_g_computation_removes_the_bias_that_regression_keeps():
@@ -151,7 +151,7 @@ def test_a_dose_that_ends_the_record_counts_as_one_planned_then():
     np.testing.assert_allclose(later, [*planned.ravel(), planned.mean()], atol=1e-4)
 
 
-def test_the_transformer_is_causal_and_its_memory_is_exact():
+def test_the_transformer_is_causal_and_its_memory_is_exact(prepared):
     layout = prepared(cdeite.datasets.icu(4).cohort).layout
     torch.manual_seed(0)
     streams = Streams(layout, 8)

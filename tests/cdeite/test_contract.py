@@ -11,14 +11,13 @@ import xarray as xr
 
 import cdeite
 from cdeite import Plan, encoders, heads
-from cdeite.estimators.catalogue import catalogue
-from cdeite.estimators.presets import GraphPreset
+from cdeite.estimators.catalogue import CATALOGUE
 
 AT, AFTER, HORIZON = 9.0, [0.5, 2.0, 4.0], 4
 PLANS = {"none": Plan.stop(), "treat": Plan().rate("norepinephrine", 0.1, start=0.25).bolus("fluid", 500, at=1)}
 NUMBERS = ["mean", "lower", "upper", "mean_lower", "mean_upper"]
 ALL_HEADS = [heads.Balancing(), heads.TreatmentWeights(), heads.IntensityWeights(multitask=True), heads.Epistemic()]
-ESTIMATORS = {name: kind for name, kind in catalogue().items() if not issubclass(kind, GraphPreset)} | {
+ESTIMATORS = {name: kind for name, kind in CATALOGUE.items() if not issubclass(kind, cdeite.CFGODE)} | {
     "all heads": partial(cdeite.Estimator, encoders.SDE(), ALL_HEADS),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -156,5 +155,5 @@ def test_choices_several_outcomes_and_orders_at_visits(name, device):
     ],
 )
 def test_a_misspelt_option_lists_the_valid_ones(name, own):
-    with pytest.raises(cdeite.DataError, match=rf"Did you mean '{own}'.*'{own}'.*'seed'"):
+    with pytest.raises(cdeite.DataError, match=rf"Did you mean '{own}'.*'seed'.*'{own}'"):
         ESTIMATORS[name](horizon=HORIZON, **{own[:-1]: 1})

@@ -128,10 +128,11 @@ def test_an_early_peak_of_risk_is_not_stepped_over():
         return np.stack([0.05 * np.exp(-time / 4), np.full(len(time), 0.002)], 1)[:, None]
 
     start, stop = np.zeros(3), np.array([7, 90, 1000.0])
-    fate = across(hazards, np.arange(3), (start, stop), (hazards(0, start), hazards(0, stop)))[:, 0]
+    survival = across(hazards, np.arange(3), (start, stop), (hazards(0, start), hazards(0, stop)))
+    incidence, event_free, event_free_time = (part[:, 0] for part in survival)
     time = np.arange(0.005, 1000, 0.01)
     free = np.exp(-0.2 * (1 - np.exp(-time / 4)) - 0.002 * time)
     first, total = ((part * free).cumsum()[[699, 8999, -1]] / 100 for part in (hazards(0, time)[:, 0, 0], 1))
-    np.testing.assert_allclose(fate[:, 0], first, atol=0.003)
-    np.testing.assert_allclose(fate[:, -1], total, rtol=0.005)
-    np.testing.assert_allclose(fate[:, :-1].sum(1), 1)
+    np.testing.assert_allclose(incidence[:, 0], first, atol=0.003)
+    np.testing.assert_allclose(event_free_time, total, rtol=0.005)
+    np.testing.assert_allclose(incidence.sum(1) + event_free, 1)

@@ -158,7 +158,7 @@ def test_a_long_record_and_a_gap_of_years_give_finite_forecasts(model):
 def test_a_failed_solve_is_flagged_and_printed(model, tmp_path):
     model.save(tmp_path / "model")
     broken = cdeite.load(tmp_path / "model")
-    broken.fitted.ensemble.networks[0].initial.data[0, 0] = torch.nan
+    broken.fitted.ensemble.members[0].initial.data[0, 0] = torch.nan
     forecast = ask(broken, EVENTS)
     assert forecast["flagged"].all()
     assert "36 of 36 flagged: the solve failed" in repr(forecast)
@@ -170,7 +170,7 @@ def test_a_saved_model_is_whole_and_holds_no_ids(tmp_path):
     model, path = cdeite.GCDE(horizon=6, **QUICK).fit(cohort), tmp_path / "model.cdeite"
     model.save(path)
     assert b"patient-" not in path.read_bytes()
-    assert json.loads(safe_open(path, "pt").metadata()["cdeite"])["format"] == 3
+    assert json.loads(safe_open(path, "pt").metadata()["cdeite"])["format"] == 4
     assert ask(cdeite.load(path), EVENTS).identical(ask(model, EVENTS))
 
 

@@ -53,7 +53,7 @@ def test_a_graph_survives_subsets_and_files(cohort, tmp_path):
 
 
 def test_a_checkpoint_is_for_one_graph(cohort):
-    one, other = (fingerprint(cohort.with_graph(edges(("a", target))), cohort.last, "") for target in "bc")
+    one, other = (fingerprint(cohort.with_graph(edges(("a", target))), "") for target in "bc")
     assert one != other
 
 

@@ -11,33 +11,27 @@ from safetensors import safe_open
 
 import cdeite
 from cdeite import Solver, heads
+from cdeite.grid import Grid
 from cdeite.heads.balancing import standardise
+from cdeite.heads.timeline import Timeline
 from cdeite.likelihoods.instants import Instants, measurements, treatments
-from cdeite.likelihoods.point_process import Grid, Process
-from cdeite.models.batch import run_batch
-from cdeite.models.data import TrainingData, followed
-from cdeite.models.treatment import Nuisance, Timeline
-from irregular_data.layout import Layout
-from irregular_data.scaling import Scaling
+from cdeite.likelihoods.point_process import Process
+from cdeite.models.filter import FusedFilter
+from cdeite.models.treatment import TreatmentModel
 
 TINY = {"horizon": 4, "epochs": 2, "networks": 2}
 FEEDBACK = cdeite.datasets.feedback(24)
 
 
-def training_data(cohort, horizon=4.0, epochs=1):
-    cohort, ends = followed(cohort)
-    layout = Layout(Scaling.of(cohort))
-    horizon /= layout.scaling.time_scale
-    return TrainingData(cohort, ends, layout, horizon, Solver(), torch.device("cpu"), 0, epochs)
-
-
 def one_batch(data, *chosen):
     """An untrained network's batch, and each head's module."""
     torch.manual_seed(0)
-    network = cdeite.Estimator(heads=chosen, horizon=1).assemble(data.layout, None).networks[0]
+    method = cdeite.Estimator(heads=chosen, horizon=1).method
+    network = method.member(method.encoder.build(data.layout, data.solver, 0), data.device)
+    network.constrain()
     for head in chosen:
         head.prepare(data)
-    batch = run_batch(network, data, data.train, np.random.default_rng(0), 1.0, True)
+    batch = network.batch(data, data.train, np.random.default_rng(0), 1.0, True)
     return network, batch, *(head.build(network) for head in chosen)
 
 
@@ -49,8 +43,8 @@ def ward(rows, **treatments):
 
 def untrained(read, data):
     """The process before training, which is the cohort's average."""
-    process = Process.of(read, data)
-    return process, Timeline(Nuisance(process, data))
+    process = Process.of(read, data.layout, data.select(data.sample))
+    return process, Timeline(TreatmentModel(FusedFilter(data.layout, data.solver, 0), process), data)
 
 
 def log_likelihood(timeline, start, stop):
@@ -61,7 +55,7 @@ def readings(*times):
     return [(time, "y", time) for time in times]
 
 
-def test_treatments_are_boluses_and_changes():
+def test_treatments_are_boluses_and_changes(training_data):
     doses = [(0, "drip", 2), (1, "drip", 2), (1.5, "pill", 3), (1.5, "diet", "b"), (2, "diet", "a"), (2.5, "drip", 0)]
     data = training_data(ward(readings(0, 1, 2, 3) + doses, pill="bolus", drip="rate", diet="choice"))
     instants = Instants(data.select(np.array([2])))
@@ -72,7 +66,7 @@ def test_treatments_are_boluses_and_changes():
     assert instants.time[triggers[:, 0]].tolist() == [0, 1, 2, 3]
 
 
-def test_a_decision_sees_its_visit_and_not_its_dose():
+def test_a_decision_sees_its_visit_and_not_its_dose(training_data):
     data = training_data(ward([*readings(0, 1, 2), (1, "pill", 1)], pill="bolus"))
     instants = Instants(data.select(np.array([0])))
     assert instants.time.tolist() == [0, 1, 2]
@@ -83,7 +77,7 @@ def test_a_decision_sees_its_visit_and_not_its_dose():
     torch.testing.assert_close(instants.latest[instants.departure[1:], 0], seen[:2])
 
 
-def test_the_likelihood_off_a_grid_has_an_intensity_atoms_and_marks():
+def test_the_likelihood_off_a_grid_has_an_intensity_atoms_and_marks(training_data):
     doses = [(0.31, "pill", 1), (1, "pill", 2), (2.77, "pill", 1)]
     process, timeline = untrained(treatments, training_data(ward(readings(0, 1, 2, 3, 4) + doses, pill="bolus")))
     rate, odds, small, large = process.average[0, :4].exp().tolist()
@@ -95,7 +89,7 @@ def test_the_likelihood_off_a_grid_has_an_intensity_atoms_and_marks():
     assert log_likelihood(timeline, 1, 2) == pytest.approx(np.log(chance * large) - rate, abs=1e-5)
 
 
-def test_the_likelihood_on_a_grid_is_the_discrete_one_on_unmeasured_days_too():
+def test_the_likelihood_on_a_grid_is_the_discrete_one_on_unmeasured_days_too(training_data):
     doses = [(1, "pill", 1), (2, "pill", 1), (4, "pill", 1)]
     data = training_data(ward(readings(0, 4, 8) + doses, pill="bolus"))
     process, timeline = untrained(treatments, data)
@@ -106,20 +100,20 @@ def test_the_likelihood_on_a_grid_is_the_discrete_one_on_unmeasured_days_too():
     assert log_likelihood(timeline, 1.5 / 4, 2) == pytest.approx(expected, abs=1e-5)
 
 
-def test_continuous_doses_get_bins_of_equal_chance():
+def test_continuous_doses_get_bins_of_equal_chance(training_data):
     data = training_data(cdeite.datasets.feedback(200).cohort)
-    shares = Process.of(treatments, data).average[0, 2:].exp()
+    shares = Process.of(treatments, data.layout, data.select(data.sample)).average[0, 2:].exp()
     np.testing.assert_allclose(shares[shares > 0], np.full(12, 1 / 12), atol=0.002)
 
 
-def test_measurements_are_timed_without_their_own_values():
+def test_measurements_are_timed_without_their_own_values(training_data):
     data = training_data(FEEDBACK.cohort)
     process, timeline = untrained(measurements, data)
     assert process.average[0, 0].exp() / data.layout.scaling.time_scale == pytest.approx(2, rel=0.1)
     torch.testing.assert_close(timeline.likelihood.log_intensity.unique().float(), process.average[0, :1])
 
 
-def test_learned_weights_track_the_true_ones():
+def test_learned_weights_track_the_true_ones(training_data):
     simulation, head = cdeite.datasets.feedback(300), heads.TreatmentWeights()
     data = training_data(simulation.cohort, epochs=8)
     _, batch, module = one_batch(data, head)
@@ -130,12 +124,12 @@ def test_learned_weights_track_the_true_ones():
     assert learned.exp().mean() == pytest.approx(1, abs=0.1)
 
 
-def test_windows_hold_the_doses_and_outcomes_after_their_decision():
+def test_windows_hold_the_doses_and_outcomes_after_their_decision(training_data):
     data = training_data(FEEDBACK.cohort)
     _, batch = one_batch(data)
     windows, cohort, scaling = batch.windows, data.cohort, data.layout.scaling
-    doses = torch.zeros(len(windows.lane)).index_add(0, windows.control.lane, windows.control.moves.dense(2)[:, 1])
-    for index, (lane, origin) in enumerate(zip(windows.lane, windows.control.start.tolist(), strict=True)):
+    doses = torch.zeros(len(windows.control)).index_add(0, windows.control.lane, windows.control.moves.dense(2)[:, 1])
+    for index, (lane, origin) in enumerate(zip(windows.record, windows.control.start.tolist(), strict=True)):
         since = np.where(cohort.owner == batch.subjects[lane], cohort.time / scaling.time_scale - origin, np.inf)
         outcomes = cohort.value[(cohort.variable == 0) & (since > 0) & (since <= data.horizon)]
         given = cohort.value[(cohort.variable == 2) & (since >= 0) & (since <= data.horizon)]
@@ -143,19 +137,19 @@ def test_windows_hold_the_doses_and_outcomes_after_their_decision():
         assert doses[index] == pytest.approx(scaling.scales[2].apply(given).sum(), rel=1e-5)
 
 
-def test_reversal_flips_the_gradient_of_the_encoder_and_not_of_the_adversary():
+def test_reversal_flips_the_gradient_of_the_encoder_and_not_of_the_adversary(training_data):
     head = heads.Balancing(strength=2)
     network, batch, adversary = one_batch(training_data(FEEDBACK.cohort), head)
     torch.nn.init.normal_(adversary.last, std=0.1)
     losses = head.loss(adversary, batch), adversary(Instants(batch.control), standardise(batch.knots)).loss.mean()
-    parameters = [network.jump.first, adversary.last]
+    parameters = [network.encoder.jump.first, adversary.last]
     thwarting, plain = (torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses)
     assert plain[0].abs().max() > 1e-3
     torch.testing.assert_close(thwarting[0], -2 * np.tanh(5) * plain[0])
     torch.testing.assert_close(thwarting[1], plain[1])
 
 
-def test_the_multitask_loss_trains_the_intensity_alone():
+def test_the_multitask_loss_trains_the_intensity_alone(training_data):
     head = heads.IntensityWeights(multitask=True)
     network, batch, module = one_batch(training_data(FEEDBACK.cohort), head)
     head.loss(module, batch).backward()
@@ -163,14 +157,14 @@ def test_the_multitask_loss_trains_the_intensity_alone():
     assert all(parameter.grad is None for parameter in network.parameters())
 
 
-def test_the_divergence_is_that_of_the_decoders_drift_from_its_prior():
+def test_the_divergence_is_that_of_the_decoders_drift_from_its_prior(training_data):
     network, batch, _ = one_batch(training_data(FEEDBACK.cohort), heads.Epistemic())
-    control, total = batch.windows.control, torch.zeros(len(batch.windows.lane))
+    control = batch.windows.control
     z = torch.cat([batch.windows.initial, batch.windows.states])[control.previous]
-    matrix, rate, noise = network.decoder.field(z)
+    matrix, rate, noise = network.field(z)
     torch.testing.assert_close(noise, torch.full_like(noise, 0.03))
     cost = ((matrix[..., 0] - rate * z + 0.1 * z) / noise).square().sum(1) / 2 * control.durations.float()
-    torch.testing.assert_close(batch.windows.divergence, total.index_add(0, control.lane, cost), rtol=1e-3, atol=0)
+    torch.testing.assert_close(batch.divergence, cost.sum() / len(batch.targets.value), rtol=1e-3, atol=0)
 
 
 def test_trimming_keeps_the_narrowest_intervals_in_order():
@@ -219,8 +213,11 @@ def test_weights_multiply_on_any_solver(solver):
 
 def test_a_head_of_ones_own_shapes_the_fit_and_is_not_needed_to_reload_it(tmp_path):
     class SmallStates(heads.Head):
+        def __init__(self, weight=10):  # A file cannot rebuild it, since it is no dataclass.
+            self.weight = weight
+
         def loss(self, module, batch):
-            return 10 * batch.states.square().mean()
+            return self.weight * batch.states.square().mean()
 
     cohort = FEEDBACK.cohort
     plain, model = (cdeite.Estimator(heads=own, **TINY).fit(cohort) for own in ([], [SmallStates()]))
@@ -238,7 +235,7 @@ def test_a_head_of_ones_own_shapes_the_fit_and_is_not_needed_to_reload_it(tmp_pa
         (lambda: heads.TreatmentWeights(stabilized=False), "Did you mean 'stabilised'"),
         (lambda: heads.TreatmentWeights(truncate=99), "truncate=99 must be .* from 0 to 0.5"),
         (lambda: heads.Balancing(strength=-1), "strength=-1 must be .* at least 0"),
-        (lambda: cdeite.Estimator(heads=[heads.GComputation(), heads.Epistemic()], horizon=1), "Leave out one"),
+        (lambda: cdeite.baselines.GRU(1, heads=heads.Epistemic()), "Give instances"),
     ],
 )
 def test_bad_settings_are_named(build, message):

@@ -2,15 +2,15 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import cdeite
-from cdeite.models.batch import run_batch
 from cdeite.models.lipcde.lipschitz import cap_norm
-from cdeite.models.lipcde.network import LipschitzNetwork
+from cdeite.models.lipcde.network import Lipschitz
 from cdeite.models.lipcde.substitute import TAPS, Branch
 from solvers.choice import Solver
 
@@ -28,8 +28,8 @@ def model(cohort):
 
 
 @pytest.fixture(scope="module")
-def data(model, cohort):
-    return model._training_data(cohort, (), Solver("midpoint"), True)[0]
+def data(model, cohort, training_data):
+    return replace(training_data(cohort, 3), layout=model.fitted.ensemble.layout)
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +43,12 @@ def seeded():
 @torch.no_grad()
 def test_later_inputs_change_no_earlier_state(data, diffusion):
     """Training reads whole records, so this is more than a forecast's ignoring of later rows."""
-    network, control = LipschitzNetwork(data.layout, 0, 2, 4.0, diffusion), data.select(np.arange(5))
+    network, control = Lipschitz(2, 4.0, diffusion).build(data.layout, Solver(), 0), data.select(np.arange(5))
     altered = data.select(np.arange(5))
     for part in (altered.readings, altered.moves):
         part.value[altered.clock[part.step] > 8] += 0.5
     start = network.start(control.static)
-    usual, other = (
-        network.run(network.field, start, one, 0, jump=network.jump, keep_states=True).states
-        for one in (control, altered)
-    )
+    usual, other = (network.integrate(start, one, 0, keep_states=True).states for one in (control, altered))
     torch.testing.assert_close(usual[control.clock <= 8], other[control.clock <= 8], rtol=0, atol=1e-7)
     assert (usual != other)[control.clock > 12].all()
 
@@ -79,14 +76,14 @@ def test_the_branch_keeps_its_bound_against_the_worst_change(data):
 
 
 def test_a_fitted_model_keeps_its_bounds(model):
-    for member in model.fitted.ensemble.replicates:
-        network = member.network
+    for member in model.fitted.ensemble.members:
+        network = member.encoder
         for layer in (network.branch.bands, network.branch.middle, network.branch.last):
             assert torch.linalg.matrix_norm(layer.weight, 2) <= 1 + 1e-5
-        for part in (network.field, network.jump, network.decoder.field):
+        for part in (network.field, network.jump, member.field):
             norms = torch.linalg.matrix_norm(part.first, 2) * torch.linalg.matrix_norm(part.blocks, 2)
             assert 1.1 * norms.max() <= LIPSCHITZ * (1 + 1e-5)
-        field, (near, far) = network.field, torch.randn(2, 500, network.hidden)
+        field, (near, far) = network.field, torch.randn(2, 500, network.field.hidden)
         given = torch.randn(500, field.inputs + field.static)
         one, other = field(near, given), field(far, given)
         assert torch.equal(one.rate, other.rate)
@@ -100,11 +97,11 @@ def test_only_a_matrix_over_the_limit_is_scaled():
 
 
 def test_the_outcome_trains_the_whole_branch(model, data):
-    network = copy.deepcopy(model.fitted.ensemble.replicates[0].network)
+    network = copy.deepcopy(model.fitted.ensemble.members[0])
     network.zero_grad()
-    windows = run_batch(network, data, data.train, np.random.default_rng(0), 0.0, True).windows
+    windows = network.batch(data, data.train, np.random.default_rng(0), 0.0, True).windows
     (windows.expected[:, 0] - windows.value).square().mean().backward()
-    for name, parameter in network.branch.named_parameters():
+    for name, parameter in network.encoder.branch.named_parameters():
         assert parameter.grad.isfinite().all(), name
         assert parameter.grad.any(), name
 

@@ -9,7 +9,7 @@ import torch
 
 import cdeite
 from cdeite import Plan
-from cdeite.models.insite.trajectory import Rollout
+from cdeite.models.insite.trajectory import Recursion
 
 simulate = cache(cdeite.datasets.one_compartment)
 
@@ -123,9 +123,9 @@ def test_a_covariate_carries_an_effect_to_the_outcome():
 @pytest.mark.parametrize("gain", [0, 0.4, 1])
 def test_slopes_match_finite_differences(gain):
     cohort = cdeite.datasets.icu(8).cohort
-    system = cdeite.INSITE(1, refine=False, covariates=["lactate"]).fit(cohort).fitted.ensemble.replicates[0]
+    system = cdeite.INSITE(1, refine=False, covariates=["lactate"]).fit(cohort).fitted.ensemble.members[0]
     record = system.basis.read(system.layout.record(cohort, cohort.last), system.bounds)
-    rollout = Rollout(record, 0, terms := system.basis.terms(0))
+    rollout = Recursion(record, 0, terms := system.basis.terms(0))
     at, along = torch.from_numpy(np.random.default_rng(0).normal(0, 1e-4, (2, len(terms))))
     change = rollout.run(at - 1e-4 * along, gain).errors - rollout.run(at + 1e-4 * along, gain).errors
     torch.testing.assert_close(rollout.run(at, gain, slopes=True).slopes @ along, change / 2e-4, rtol=1e-3, atol=1e-6)

@@ -9,7 +9,7 @@ import xarray as xr
 
 import cdeite
 from cdeite import Aim, DataError, Plan
-from cdeite.estimators import forecasting
+from cdeite.strategies import fixed_plans
 from irregular_data.decision import Decision
 
 QUICK = {"epochs": 1, "networks": 2, "linear": False}
@@ -210,17 +210,17 @@ def test_a_burst_of_readings_does_not_set_the_usual_gap():
     cohort = cdeite.read_events(rows, outcomes=["y"], time_unit="day")
     fitted = (model := cdeite.GCDE(horizon=90, **QUICK).fit(cohort)).fitted
     assert fitted.scaling.time_scale == 90
-    assert fitted.ensemble.networks[0].visits.gaps.min() > 0.1
+    assert fitted.ensemble.visits.gaps.min() > 0.1
     assert np.isfinite(model.predict(cohort, after=90)["mean"]).all()
 
 
 @pytest.mark.parametrize("rule", [False, True])
 def test_a_solve_stays_small_however_many_doses_a_plan_has(model, rule, monkeypatch):
-    steps, solve = [], forecasting._solve
+    steps, solve = [], fixed_plans._solve
     plan = Plan().bolus("fluid", 5, every=0.05)
     plan = plan.rule("norepinephrine", "map < 60", 0.1, every=3) if rule else plan
-    monkeypatch.setitem(forecasting.CHUNK_STEPS, "cpu", 200)
-    monkeypatch.setattr(forecasting, "_solve", lambda *given: steps.append(len(given[4][0].time)) or solve(*given))
+    monkeypatch.setitem(fixed_plans.CHUNK_STEPS, "cpu", 200)
+    monkeypatch.setattr(fixed_plans, "_solve", lambda *given: steps.append(len(given[4][0].time)) or solve(*given))
     model.predict(TEST.cohort, at=9, after=6, plans=plan)
     assert sum(steps) > 1400
     assert max(steps) < 600

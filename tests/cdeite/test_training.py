@@ -8,8 +8,7 @@ from scipy.optimize import minimize
 
 import cdeite
 from cdeite import Plan
-from cdeite.estimators import fitting
-from cdeite.models.forecast import surprise_loss
+from cdeite.likelihoods.gaussian import reading_loss
 from cdeite.models.state_space import LinearStateSpace, Parameters
 from cdeite.training import loop
 from cdeite.training.soap import Soap
@@ -26,7 +25,7 @@ def fitted(logs):
 
     def loss(point):
         point = torch.tensor(point, requires_grad=True)
-        total = surprise_loss(point.expand(len(value), 2), value, torch.ones_like(value)).mean()
+        total = reading_loss(point.expand(len(value), 2), value, torch.ones_like(value)).mean()
         return total.item(), torch.autograd.grad(total, point)[0].numpy()
 
     point = minimize(loss, [np.median(logs), 0], jac=True).x
@@ -55,8 +54,8 @@ def test_an_artefact_in_logs_does_not_move_the_mean():
 
 def test_a_plain_reading_beside_one_in_logs_keeps_its_loss():
     expected, value = torch.tensor([[0.3, -1.0], [0.0, 0.5]]), torch.tensor([0.5, -9.0])
-    beside = surprise_loss(expected, value, torch.zeros(2))
-    torch.testing.assert_close(beside, surprise_loss(expected, value))
+    beside = reading_loss(expected, value, torch.zeros(2))
+    torch.testing.assert_close(beside, reading_loss(expected, value))
 
 
 def test_soap_solves_a_problem_whose_curvature_stalls_adam():
@@ -104,14 +103,13 @@ def test_intervals_cover_under_a_treatment_given_once():
 
 
 def test_training_recovers_from_a_rate_that_explodes(monkeypatch):
-    simulation = cdeite.datasets.icu(60)
+    simulation, settings = cdeite.datasets.icu(60), cdeite.TrainingSettings(learning_rate=0.3)
     question = {"at": simulation.at, "after": [1, 4], "plans": simulation.plans}
 
     def error():
-        model = cdeite.GCDE(horizon=4, linear=False, networks=2, epochs=20).fit(simulation.cohort)
+        model = cdeite.GCDE(horizon=4, linear=False, networks=2, epochs=20, settings=settings).fit(simulation.cohort)
         return cdeite.metrics.rmse(model.predict(simulation.cohort, **question), simulation.predict(**question))
 
-    monkeypatch.setattr(fitting, "RATE", 0.3)
     braked = error()
     monkeypatch.setattr(loop, "STRIKES", np.inf)
     assert braked < error() / 2

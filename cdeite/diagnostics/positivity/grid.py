@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 from cdeite.diagnostics.positivity.exposure import Drugs
 from cdeite.diagnostics.positivity.limits import Arrays
+from cdeite.grid import Grid
 from irregular_data.cohort import Cohort
 from irregular_data.privacy import HANDFUL
 
@@ -16,15 +17,10 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
     """The spacing in horizons, counted from each record's start, or 0 if there is no grid."""
     gap, rows = drugs.scaling.per_model_time(cohort.time_unit), cohort.variable < len(cohort.names("outcome"))
     owner = cohort.owner[rows]
-    irregular = len(np.unique(cohort.persons[owner[_off_grid((cohort.time[rows] - began[owner]) / gap) > 1]]))
+    irregular = len(np.unique(cohort.persons[owner[Grid(gap).distance(cohort.time[rows] - began[owner]) > TOLERANCE]]))
     return {"grid": np.array([gap / horizon * (irregular < min(HANDFUL, (cohort.persons.max() + 1) / 2))])}
 
 
 def ratio(limits: Arrays, age: Float[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
     """`age` is the time since the record's start, in horizons."""
-    (spacing,) = limits["grid"]
-    return _off_grid(age / spacing) if spacing else np.zeros_like(age)
-
-
-def _off_grid(ticks: np.ndarray) -> np.ndarray:
-    return abs(ticks - ticks.round()) / TOLERANCE
+    return Grid(limits["grid"].item()).distance(age) / TOLERANCE

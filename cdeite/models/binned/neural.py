@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from cdeite.likelihoods.gaussian import LOG_SCALES, log_spreads
+from cdeite.likelihoods.gaussian import LOG_SCALES, log_spreads, reading_loss
 from cdeite.models.base import Emission
 from cdeite.models.batch import Batch, Targets, rollout_origins, totals
 from cdeite.models.binned.batches import BinnedRecords, BinnedWindows, pick

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -15,7 +14,7 @@ from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.encoder import Encoder
 from cdeite.models.fields import relaxing_field, smoothing_jump
-from cdeite.models.filter import Filter, Hidden
+from cdeite.models.filter import Drift, Filter, Hidden
 from cdeite.models.lipcde.lipschitz import bound_blocks
 from cdeite.models.lipcde.substitute import Branch
 from cdeite.parts import require_between, require_whole
@@ -80,13 +79,15 @@ class LipschitzFilter(Filter):
     def constrain_field(self, field: MLPField) -> None:
         bound_blocks(field, self.lipschitz)
 
-    def integrate(self, z: Hidden, control: Control, seed: int, **options: Any) -> Solution:
+    def integrate(
+        self, z: Hidden, control: Control, seed: int, keep_states: bool = False, prior: Drift | None = None
+    ) -> Solution:
         if self.branch is None:
-            return super().integrate(z, control, seed, **options)
+            return super().integrate(z, control, seed, keep_states, prior)
         (z, held), control = z.split([HIDDEN, self.carried], 1), control.to(z.device)
         path = self.branch(control) if len(control.readings) else torch.cat([held, held.index_select(0, control.lane)])
         reading = replace(control, inputs=torch.cat([control.inputs, path.detach()[control.previous]], 1))
-        solution = super().integrate(z, reading, seed, **options)
+        solution = super().integrate(z, reading, seed, keep_states, prior)
         return replace(
             solution,
             final=torch.cat([solution.final, path.index_select(0, control.last_knot)], 1),

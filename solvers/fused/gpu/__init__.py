@@ -13,7 +13,7 @@ from torch import Tensor
 from solvers.control import Control, Sparse
 from solvers.fused.gpu import backward_kernel, forward_kernel
 from solvers.fused.gpu.layers import outer_sums
-from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
+from solvers.fused.gpu.parts import Adjoints, Drive, Operands, Tape
 from solvers.fused.weights import Call, PaddedWeights
 from solvers.problem import Trajectory
 from solvers.schemes import Scheme
@@ -174,10 +174,10 @@ def _grid(sizes: dict[str, Any]) -> tuple[int]:
     return (-(-sizes["batch"] // sizes["tile"]),)
 
 
-def _parts(call: Call, firsts: tuple[Tensor, Tensor] | None = None) -> tuple[Part, Part]:
-    def part(index: int, weights: PaddedWeights, rows: Sparse) -> Part:
+def _parts(call: Call, firsts: tuple[Tensor, Tensor] | None = None) -> tuple[Operands, Operands]:
+    def part(index: int, weights: PaddedWeights, rows: Sparse) -> Operands:
         first = firsts[index] if firsts else weights.first[: weights.bias.shape[1]].T.contiguous()
-        return Part(first, *weights, rows.offsets, rows.channel, rows.value)
+        return Operands(first, *weights, rows.offsets, rows.channel, rows.value)
 
     flow = part(0, call.flow, call.control.moves)
     return flow, part(1, call.jump, call.control.readings) if call.jump else flow

@@ -20,12 +20,12 @@ from solvers.fused.gpu.layers import (
     zero_products,
     zeros,
 )
-from solvers.fused.gpu.parts import Adjoints, Drive, Part, Tape
+from solvers.fused.gpu.parts import Adjoints, Drive, Operands, Tape
 
 
 @triton.jit
 def _features_backward(
-    part: Part,
+    part: Operands,
     tape: Tape,
     d: Adjoints,
     row: tl.tensor,
@@ -47,7 +47,7 @@ def _features_backward(
 @triton.jit
 def _jump_backward(
     drive: Drive,
-    jump: Part,
+    jump: Operands,
     tape: Tape,
     d: Adjoints,
     d_expected: tl.tensor,
@@ -88,10 +88,10 @@ def _jump_backward(
 @triton.jit(do_not_specialize=["batch"])
 def sweep(
     drive: Drive,
-    flow: Part,
+    flow: Operands,
     tape: Tape,
     d: Adjoints,
-    jump: Part,
+    jump: Operands,
     jump_tape: Tape,
     d_jump: Adjoints,
     states: tl.tensor,

@@ -22,7 +22,7 @@ from solvers.fused.gpu.layers import (
     widen,
     zeros,
 )
-from solvers.fused.gpu.parts import Drive, Part, Tape
+from solvers.fused.gpu.parts import Drive, Operands, Tape
 
 CLOCK, RANGE, LIMIT = tl.constexpr(TIME), tl.constexpr(RATE_RANGE), tl.constexpr(SURPRISE_LIMIT)
 BOUND = tl.constexpr(STATE_LIMIT)
@@ -30,7 +30,7 @@ BOUND = tl.constexpr(STATE_LIMIT)
 
 @triton.jit
 def _features(
-    part: Part,
+    part: Operands,
     tape: Tape,
     row: tl.tensor,
     live: tl.tensor,
@@ -50,14 +50,14 @@ def _features(
 
 
 @triton.jit
-def read(jump: Part, row: tl.tensor, hidden: tl.constexpr, width: tl.constexpr) -> tuple[tl.tensor, ...]:
+def read(jump: Operands, row: tl.tensor, hidden: tl.constexpr, width: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A row of the readout: its weights on the state and on the features, and its bias."""
     base = jump.extra + row * (hidden + width + 1)
     return shared(base, 0, hidden), shared(base + hidden, 0, width), tl.load(base + hidden + width)
 
 
 @triton.jit
-def _expect(jump: Part, row: tl.tensor, z: tl.tensor, features: tl.tensor) -> tl.tensor:
+def _expect(jump: Operands, row: tl.tensor, z: tl.tensor, features: tl.tensor) -> tl.tensor:
     direct, learned, bias = read(jump, row, z.shape[len(z.shape) - 1], features.shape[len(z.shape) - 1])
     return total(z * direct) + total(features * learned) + bias
 
@@ -70,7 +70,7 @@ def clip(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _jump(
     drive: Drive,
-    jump: Part,
+    jump: Operands,
     tape: Tape,
     step: tl.tensor,
     live: tl.tensor,
@@ -104,9 +104,9 @@ def _jump(
 @triton.jit(do_not_specialize=["batch"])
 def sweep(
     drive: Drive,
-    flow: Part,
+    flow: Operands,
     flow_tape: Tape,
-    jump: Part,
+    jump: Operands,
     jump_tape: Tape,
     z0: tl.tensor,
     states: tl.tensor,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 Buffer = Any
 
 
-class Part(NamedTuple):
+class Operands(NamedTuple):
     """A block network and the sparse rows that drive it."""
 
     first: Buffer  # (width, hidden): the state's weights, transposed.
