@@ -29,6 +29,9 @@ class Part(ListsOptions):
     def __init__(self) -> None:
         """A part that is not a dataclass has no settings."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self) or ''})"
+
     def stand_in(self) -> "Part | None":
         """What a loaded model can use in place of this part, where its class is not defined."""
         return None

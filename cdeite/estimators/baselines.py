@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
@@ -20,6 +19,7 @@ from cdeite.models.binned.member import Binned
 from cdeite.models.binned.msm import Marginal
 from cdeite.models.binned.transformer import Transformer
 from cdeite.parts import require_between, require_whole
+from irregular_data.errors import DataError
 
 __all__ = ["CRN", "GRU", "MSM", "RMSN", "CausalTransformer", "GNet", "IteratedGComputation"]
 
@@ -40,13 +40,17 @@ class Baseline(Preset):
     networks: int = 2
     bin_width: Horizon | None = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(head.strategy == heads.GComputation.strategy for head in self.heads):
+            raise DataError(f"{type(self).__name__} has its own way to forecast. Leave out GComputation, or use GNet.")
+
     @property
     def bin_width_(self) -> float:
         """The width in use, in the training cohort's time unit."""
         return cast(Binned, self.fitted.ensemble.members[0]).binning.width * self.fitted.scaling.time_scale
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class MSM(Baseline):
     """A marginal structural model (Robins, Hernán and Brumback, 2000): linear, with stabilised weights.
 
@@ -56,8 +60,6 @@ class MSM(Baseline):
     Example:
         >>> estimator = cdeite.baselines.MSM(horizon=6, bin_width=1)
     """
-
-    heads: Sequence[Head] = field(default=(), init=False)  # It has no state for a loss to shape.
 
     def _own_encoder(self) -> Encoder:
         return BinnedEncoder(Marginal, self.bin_width, {})

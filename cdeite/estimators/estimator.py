@@ -19,7 +19,7 @@ from cdeite.encoders import CDE, Encoder
 from cdeite.estimators.averages import average_effect
 from cdeite.estimators.endpoints import choose_events
 from cdeite.estimators.fitted import Fitted, named, require_cohort
-from cdeite.estimators.fitting import Method, learnable
+from cdeite.estimators.fitting import Method, learnable, require_admissible
 from cdeite.estimators.results import require_level
 from cdeite.estimators.saving import save
 from cdeite.estimators.survival import survival
@@ -129,7 +129,9 @@ class Estimator(Part):
         changed = self.get_params(deep=False)
         for name in sorted(params):  # A part comes before its own settings.
             own, _, inner = name.partition("__")
-            require_known("option", own, list(changed))
+            require_known(
+                "option", name, list(changed) + [f"{own}__{key}" for key in setting_names(type(changed.get(own)))]
+            )
             changed[own] = replace(changed[own], **{inner: params[name]}) if inner else params[name]
         vars(self).update(vars(type(self)(**changed)), _fitted=None)
         return self
@@ -156,8 +158,7 @@ class Estimator(Part):
         method.strategy.check(require_cohort(cohort))
         horizon = cohort.clock.duration(self.horizon, "horizon")
         cohort, scaling = learnable(cohort, horizon, known_in_advance)
-        for name in self.likelihoods or ():
-            require_known("outcome in likelihoods", name, cohort.names("outcome"))
+        require_admissible(cohort, self.likelihoods or {})
         events, unstated = choose_events(cohort, self._events, method.strategy.simulates)
         identity = repr((type(self).__name__, self.get_params(deep=False) | {"horizon": horizon, "device": None}))
         group = ProcessGroup.join(torch.device(self.device))

@@ -47,6 +47,14 @@ class Likelihood(Part, ABC):
         """A draw for each uniform number. Every plan gets the same numbers, so that sampling error cancels."""
         return self.quantile(parameters, uniform)
 
+    def admits(self, value: Float[Tensor, " rows"]) -> bool:
+        """Whether these values are all possible."""
+        try:
+            is_finite = self.log_prob(value.new_zeros(len(value), self.size), value).isfinite()
+        except ValueError:  # How torch's distributions refuse a value.
+            return False
+        return is_finite.shape == value.shape and bool((is_finite & (value == value.clamp(*self.bounds))).all())
+
     def around(self, mean: Values, reach: Values) -> tuple[Values, Values]:
         """An interval of about `mean` ± `reach`. It is even in logs or in log odds, so as to stay within bounds."""
         low, high = self.bounds

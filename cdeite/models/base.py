@@ -27,8 +27,8 @@ Emission = Float[Tensor, "lanes readings 2"]  # The mean and log scale of a read
 class SequenceModel(nn.Module, ABC):
     """Turns a record into a state, and a state into the distribution of the next readings.
 
-    A subclass gives `advance`, `emit` and `batch`. Forecasts, rules, events and streams follow from those.
-    `Filter` gives them for any differential equation that jumps at readings.
+    A subclass gives `advance` and `emit`. Training, forecasts, rules, events and streams follow from those.
+    `Filter` gives both, and quicker ways to the rest, for any differential equation that jumps at readings.
 
     Args:
         layout: How the cohort's variables appear in a control.
@@ -63,7 +63,8 @@ class SequenceModel(nn.Module, ABC):
         self, data: TrainingData, subjects: Positions, random: np.random.Generator, progress: float, whole: bool
     ) -> Batch:
         """The losses of these training subjects. Unless `whole`, no head reads the states or the targets."""
-        raise NotImplementedError
+        control = data.select(subjects)
+        return Batch.of_readings(data, subjects, control, self.predictions(control), random, progress, whole)
 
     def latent(self, state: State) -> Float[Tensor, "subjects units"]:
         """The part of the state that sums up a history. By default, its first field."""

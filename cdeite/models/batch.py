@@ -8,7 +8,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from cdeite.models.data import Positions
+from cdeite.likelihoods.gaussian import log_spreads, reading_loss
+from cdeite.models.data import Positions, TrainingData
+from irregular_data.errors import DataError
 from solvers.control import Control
 
 
@@ -61,9 +63,9 @@ class Batch:
         control: The records.
         progress: The share of training done.
         losses: Each subject's loss, before any weights.
-        knots: The state at each of `control.knots`: the records' starts, then the steps' ends.
         targets: The outcomes that heads may weight. Under g-computation these are the next measurements.
-        windows: The same as `targets` if the model has a decoder, and otherwise None.
+        kept: The states that `knots` gives, if the model keeps them.
+        windows: The same as `targets` if the model has a continuous-time decoder, and otherwise None.
         divergence: For a model with noise, that of its paths from their prior, per target.
         penalties: What training adds to each subject's loss, and validation does not.
 
@@ -77,11 +79,41 @@ class Batch:
     control: Control
     progress: float
     losses: Float[Tensor, " batch"]
-    knots: Float[Tensor, "batch+steps hidden"]
     targets: Targets
+    kept: Float[Tensor, "batch+steps hidden"] | None = None
     windows: Windows | None = None
     divergence: Float[Tensor, ""] | float = 0.0
     penalties: Float[Tensor, " batch"] | float = 0.0
+
+    @classmethod
+    def of_readings(
+        cls,
+        data: TrainingData,
+        subjects: Positions,
+        control: Control,
+        expected: Float[Tensor, "readings 2"],
+        random: np.random.Generator,
+        progress: float,
+        whole: bool,
+    ) -> "Batch":
+        """From what a model expected of each reading just before it. Unless `whole`, there are no targets."""
+        readings = control.readings
+        each = reading_loss(expected, readings.value, log_spreads(data.layout, readings.channel)) / data.mean_readings
+        chosen = (readings.channel < data.layout.outcomes).nonzero()[:, 0] if whole else readings.step[:0]
+        origin = rollout_origins(control.clock[readings.step[chosen]], data.horizon, random)
+        targets = Targets(
+            readings.step[chosen], origin, readings.channel[chosen].long(), readings.value[chosen], each[chosen]
+        )
+        return cls(subjects, control, progress, totals(each, control.lane[readings.step], len(subjects)), targets)
+
+    @property
+    def knots(self) -> Float[Tensor, "batch+steps hidden"]:
+        """The state at each of `control.knots`: the records' starts, then the steps' ends."""
+        if self.kept is None:
+            raise DataError(
+                "A head reads the state at each step, which this model's `batch` does not keep. Leave it out."
+            )
+        return self.kept
 
     @property
     def initial(self) -> Float[Tensor, "batch hidden"]:

@@ -1,13 +1,14 @@
 """The interface of an encoder."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.decoder import EncoderDecoder
 from cdeite.models.filter import Filter
 from cdeite.parts import Part
+from irregular_data.errors import DataError
 from irregular_data.layout import Layout
 from solvers.choice import Solver
 
@@ -33,8 +34,10 @@ class Encoder(Part):
         return [self.build(data.layout, data.solver, seed) for seed in seeds]
 
     def regression(self, member: SequenceModel) -> SequenceModel:
-        """The member as a model whose `forecast` is a regression on the plan. The default suits a `Filter`."""
-        return EncoderDecoder(cast(Filter, member))
+        """The member as a model whose `forecast` is a regression on the plan."""
+        if not isinstance(member, Filter):
+            raise DataError(f"{type(member).__name__} is no Filter, so it cannot be given a decoder. Use it in GCDE.")
+        return EncoderDecoder(member)
 
     def restore(self, layout: Layout, solver: Solver, seed: int, shape: Mapping[str, Any]) -> SequenceModel:
         """A member with this `shape`, ready for the weights in a file."""

@@ -97,9 +97,10 @@ class Ensemble(nn.Module):
         # The mean of bootstrap replicates errs by their variance, plus that variance over their count.
         inflation, share = (len(parts) + 1) / max(len(parts) - 1, 1), self.linear_share.numpy()
         pooled = Forecast.mixture(parts, np.full((len(parts), len(share)), 1 / len(parts)), inflation)
-        if not self.linear:
-            return pooled
-        return Forecast.mixture([pooled, self.linear.forecast(states["linear"], future)], np.stack([1 - share, share]))
+        if self.linear:
+            linear = self.linear.forecast(states["linear"], future)
+            pooled = Forecast.mixture([pooled, linear], np.stack([1 - share, share]))
+        return Forecast(*(part.take(future.first_alike, -3) for part in pooled))
 
     @property
     def _by_name(self) -> dict[str, SequenceModel]:

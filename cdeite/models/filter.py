@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.likelihoods.gaussian import LOG_SCALES, expectation, log_spreads, reading_loss
+from cdeite.likelihoods.gaussian import LOG_SCALES, expectation
 from cdeite.models.base import Emission, SequenceModel
-from cdeite.models.batch import Batch, Targets, rollout_origins, totals
+from cdeite.models.batch import Batch
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.fields import (
     annealing,
@@ -135,18 +135,10 @@ class Filter(SequenceModel):
     ) -> Batch:
         # Positions key the noise, so that ids do not.
         control = replace(data.select(subjects), subjects=subjects).to(self.initial.device)
-        initial, readings, seed = self.start(control.static), control.readings, int(random.integers(1 << 62))
-        prior = prior_drift if self.divergence or self.epistemic else None
-        solution = self.integrate(initial, control, seed, keep_states=whole, prior=prior)
-        each = reading_loss(solution.expected, readings.value, log_spreads(self.layout, readings.channel))
-        losses = totals(each, control.lane[readings.step], len(subjects)) / data.mean_readings
-
-        chosen = (readings.channel < self.layout.outcomes).nonzero()[:, 0] if whole else readings.step[:0]
-        source = readings.step[chosen]
-        origin = rollout_origins(control.clock[source], data.horizon, random)
-        parts = (readings.channel[chosen].long(), readings.value[chosen], each[chosen] / data.mean_readings)
-        knots = initial if solution.states is None else torch.cat([initial, solution.states])
-        batch = Batch(subjects, control, progress, losses, knots, Targets(source, origin, *parts))
+        initial, prior = self.start(control.static), prior_drift if self.divergence or self.epistemic else None
+        solution = self.integrate(initial, control, int(random.integers(1 << 62)), whole, prior)
+        batch = Batch.of_readings(data, subjects, control, solution.expected, random, progress, whole)
+        batch = replace(batch, kept=None if solution.states is None else torch.cat([initial, solution.states]))
         if solution.kl is None:
             return batch
         divergence = solution.kl / data.mean_readings

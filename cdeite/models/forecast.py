@@ -46,6 +46,14 @@ class Future:
     def control(self) -> Control:
         return self.layout.control(self.treatments, self.end, self.static)
 
+    @cached_property
+    def first_alike(self) -> list[int]:
+        """For each lane, the first that asks the same. Round-off varies along a batch, and is not an effect."""
+        first: dict[tuple[bytes, ...], int] = {}
+        offsets, *columns = self.treatments
+        questions = zip(self.owner, self.after, np.split(np.column_stack(columns), offsets[1:-1]), strict=True)
+        return [first.setdefault(tuple(part.tobytes() for part in one), lane) for lane, one in enumerate(questions)]
+
     def with_visits(self, seed: int) -> Control:
         """The lanes, DRAWS times over, with simulated visits whose readings hold standard noise."""
         events = self.visits.draw(self.end.max(), DRAWS, seed, orthogonal_design).among(self.treatments, self.end)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cdeite.likelihoods import Likelihood
 from cdeite.models.state_regression import POSTERIOR_DRAWS, Features
-from irregular_data.errors import DataError
 
 LEAST_SPREAD = 1.0  # Features are in standard units already. Stretching one that hardly varies would fit its noise.
 PRECISIONS = (1.0, 100.0)  # Of the prior. With the upper bound, a cohort with few events still admits effects.
@@ -29,8 +28,6 @@ def regress(
     design, centre = features @ standardise, features.new_zeros(likelihood.size, features.shape[1])
     precision = torch.full_like(centre, PRECISIONS[1])
     precision[:, 0] = FLAT
-    if len(impossible := values[~likelihood.log_prob(design @ centre.T, values).isfinite()]):
-        raise DataError(f"{type(likelihood).__name__} gives the value {impossible[0].tolist()} no finite log_prob.")
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
         centre[:, :1], _ = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
     weights = centre

@@ -1,32 +1,84 @@
 """What every estimator promises, on every device."""
 
-import copy
+import re
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from sklearn.base import clone
 
 import cdeite
 from cdeite import Plan, encoders, heads
 from cdeite.estimators.catalogue import CATALOGUE
+from cdeite.recurrences import latest_readings, recur
 
+
+def manual_classes():
+    """The classes of docs/extending.md, as a user's module would hold them."""
+    names, page = {"__name__": __name__}, (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    for block in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        if "\nclass " in block:
+            assert block.count("\n") < 40
+            exec(block, names)
+    return names
+
+
+class Traces(NamedTuple):
+    values: torch.Tensor
+
+
+class FadingModel(cdeite.models.SequenceModel):
+    """A linear readout of the last readings and of fading totals of the doses."""
+
+    def __init__(self, layout, seed):
+        super().__init__(layout, layout.readings + layout.channels, seed)
+        self.readout = torch.nn.Linear(self.hidden, 2 * layout.readings)
+
+    def advance(self, state, control):
+        start = state.values if state else torch.zeros(len(control), self.hidden)
+        latest, totals = start.split([self.layout.readings, self.layout.channels], 1)
+        keep, moves = (-control.durations[:, None].float() / 10).exp(), control.moves.dense(control.channels) / 10
+        knots = torch.cat([latest_readings(control, latest), recur(control, totals, keep, moves)], 1)
+        return Traces(knots[control.last_knot])
+
+    def emit(self, state, static):
+        return self.readout(state.values.to(self.readout.weight)).unflatten(1, (-1, 2))
+
+
+class Fading(encoders.Encoder):
+    def build(self, layout, solver, seed):
+        return FadingModel(layout, seed)
+
+
+def whole_numbers(cohort):
+    """With the outcome rounded, so that it can pass for a count."""
+    return replace(cohort, value=np.where(cohort.variable == 0, cohort.value.round(), cohort.value))
+
+
+MANUAL, TRAINING = manual_classes(), whole_numbers(cdeite.datasets.icu(24).cohort)
 AT, AFTER, HORIZON = 9.0, [0.5, 2.0, 4.0], 4
 PLANS = {"none": Plan.stop(), "treat": Plan().rate("norepinephrine", 0.1, start=0.25).bolus("fluid", 500, at=1)}
 NUMBERS = ["mean", "lower", "upper", "mean_lower", "mean_upper"]
 ALL_HEADS = [heads.Balancing(), heads.TreatmentWeights(), heads.IntensityWeights(multitask=True), heads.Epistemic()]
 ESTIMATORS = {name: kind for name, kind in CATALOGUE.items() if not issubclass(kind, cdeite.CFGODE)} | {
     "all heads": partial(cdeite.Estimator, encoders.SDE(), ALL_HEADS),
+    "all heads on g-computation": partial(cdeite.GCDE, encoder=encoders.PathCDE(), heads=ALL_HEADS),
+    "the manual's sequence model": partial(cdeite.GCDE, encoder=MANUAL["Recurrent"](hidden=8)),
+    "the manual's likelihood": partial(cdeite.GCDE, likelihoods={"map": MANUAL["NegativeBinomial"]()}),
+    "advance and emit alone": partial(cdeite.GCDE, encoder=Fading(), linear=False),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-TINY = {"epochs": 2, "networks": 2}
+TINY = {"epochs": 2, "networks": 2, "settings": cdeite.TrainingSettings(checks=1)}
 
 
 @cache
 def fit(name, device):
-    return ESTIMATORS[name](horizon=HORIZON, device=device, **TINY).fit(cdeite.datasets.icu(24).cohort)
+    return ESTIMATORS[name](horizon=HORIZON, device=device, **TINY).fit(TRAINING)
 
 
 @pytest.fixture(params=DEVICES)
@@ -126,19 +178,36 @@ def test_a_saved_model_loads_on_any_device(model, device, destination, cohort, t
     assert_same(ask(loaded, cohort), ask(model, cohort), 0 if destination == device else 1e-3)
 
 
+def test_a_stream_answers_as_predict_does(model, cohort):
+    assert_same(model.stream(cohort).predict(at=AT, after=AFTER, plans=PLANS), ask(model, cohort), 1e-4)
+
+
+def test_a_rule_that_always_acts_is_its_schedule_or_is_refused(model, cohort):
+    rule = Plan().rule("fluid", when="map > -1000", value=250, every=1)
+    if not model.method.strategy.simulates:
+        with pytest.raises(cdeite.DataError, match="GCDE"):
+            ask(model, cohort, plans=rule)
+        return
+    plans = {"rule": rule, "fixed": Plan().bolus("fluid", 250, every=1)}
+    mean = ask(model, cohort.subset([0]), plans=plans)["mean"]
+    np.testing.assert_allclose(mean.sel(plan="rule"), mean.sel(plan="fixed"), rtol=0.005 if model.likelihoods else 1e-4)
+
+
 def test_the_seed_alone_decides_a_fit_on_the_cpu(name, cohort, monkeypatch):
     torch.manual_seed(123)
-    shared, training = torch.get_rng_state(), cdeite.datasets.icu(24).cohort
+    shared, training = torch.get_rng_state(), TRAINING
     # Another thread could draw from the global generator at any moment, so a fit must not even borrow it.
     monkeypatch.setattr(torch.random, "fork_rng", None)
-    again = copy.copy(fit(name, "cpu")).fit(replace(training, subjects=training.subjects + 1000))
+    again = clone(fit(name, "cpu")).fit(replace(training, subjects=training.subjects + 1000))
     assert torch.equal(torch.get_rng_state(), shared)
     assert_same(ask(again, cohort), ask(fit(name, "cpu"), cohort), 0)
 
 
 def test_choices_several_outcomes_and_orders_at_visits(name, device):
     simulation = cdeite.datasets.outpatients(12)
-    model = ESTIMATORS[name](horizon=simulation.horizon, device=device, **TINY).fit(simulation.cohort)
+    model = ESTIMATORS[name](horizon=simulation.horizon, device=device, **TINY)
+    model.set_params(likelihoods=model.likelihoods and {"crp": model.likelihoods["map"]})
+    model.fit(whole_numbers(simulation.cohort))
     forecast = model.predict(simulation.cohort, at=simulation.at, after=[30, 90], plans=simulation.plans)
     assert forecast["outcome"].values.tolist() == ["crp", "haemoglobin"]
     assert_ordered(forecast, ("lower", "upper"), ("mean_lower", "mean_upper"))

@@ -113,14 +113,4 @@ class Binned(SequenceModel):
             now[..., 0] = observed[:, None, CARRIED, : self.layout.outcomes].cpu().numpy()
             before = np.where(np.split(passed, 2, 1)[0][..., None, None] == 0, now, before)
             answers = before + share[..., None] * (later - before)
-        answers = answers[:, _first_alike(future)]
         return Forecast.of_draws(self.layout, answers[..., 0], np.exp(2 * answers[..., 1]))
-
-
-def _first_alike(future: Future) -> list[int]:
-    """For each lane, the first that asks the same. Round-off varies along a batch, and must not pass for an effect."""
-    first: dict[tuple[bytes, ...], int] = {}
-    offsets, *columns = future.treatments
-    events = np.column_stack(columns)
-    questions = zip(future.owner, future.after, np.split(events, offsets[1:-1]), strict=True)
-    return [first.setdefault(tuple(part.tobytes() for part in one), lane) for lane, one in enumerate(questions)]

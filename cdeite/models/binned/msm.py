@@ -74,7 +74,7 @@ class Marginal(Binned):
         windows = records.windows(ORIGINS * len(subjects), self.binning.reach, random)
         zeros = records.static.new_zeros
         targets = records.targets(windows.visit, windows.decided, zeros(len(windows.visit), self.layout.outcomes))
-        return Batch(subjects, records.control, 1.0, zeros(len(subjects)), zeros(0, 0), targets), records, windows
+        return Batch(subjects, records.control, 1.0, zeros(len(subjects)), targets), records, windows
 
     def learn(self, data: TrainingData, adjustment: Adjustment, most_updates: int | None = None) -> Job:
         random, (reach, outcomes, terms) = np.random.default_rng(self.seed), self.coefficients.shape

@@ -97,8 +97,8 @@ class Neural(Binned):
         each = each * per_value(len(subjects), records.values[:, :outcomes])
         origin = rollout_origins(records.control.clock[records.step], data.horizon, random)
         targets = records.targets(torch.arange(len(each), device=self.device), origin, each[:, :outcomes])
-        losses, knots = totals(each.sum(1), records.record, len(subjects)), records.at_knots(states)
-        batch = Batch(subjects, records.control, progress, losses, knots, targets, penalties=penalties)
+        losses, knots = totals(each.sum(1), records.record, len(subjects)), records.at_knots(states) if whole else None
+        batch = Batch(subjects, records.control, progress, losses, targets, knots, penalties=penalties)
         return batch if (decoded := self.decode(records, states, random)) is None else batch.with_targets(decoded)
 
     def augment(self, records: BinnedRecords, random: np.random.Generator) -> BinnedRecords:

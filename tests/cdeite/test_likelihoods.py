@@ -1,0 +1,92 @@
+"""Likelihoods against SciPy's, and the regression that fits any of them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import cdeite
+from cdeite import Plan
+from cdeite.likelihoods import Bernoulli, Hazard, Likelihood
+from cdeite.likelihoods.gaussian import Gaussian, LogNormal
+from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
+from cdeite.training.laplace import regress
+from irregular_data.scaling import Scale
+
+STANDARD = Gaussian(Scale())
+
+
+class Poisson(Likelihood):
+    bounds = (0, np.inf)
+
+    def log_prob(self, parameters, value):
+        return torch.distributions.Poisson(parameters[..., 0].exp()).log_prob(value)
+
+    def mean(self, parameters):
+        return np.exp(parameters[..., 0])
+
+    def quantile(self, parameters, level):
+        return stats.poisson.ppf(level, self.mean(parameters))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "parameters", "truth"),
+    [
+        (Gaussian(Scale(70, 10)), [0.5, -1], stats.norm(75, 10 / np.e)),
+        (LogNormal(Scale(1, 0.5, 0, 1e-9, 1e9)), [2, 0], stats.lognorm(0.5, scale=np.exp(2))),
+        (Bernoulli(), [np.log(1 / 3)], stats.bernoulli(0.25)),
+        (Hazard(), [np.log(0.2)], stats.expon(scale=5)),
+    ],
+)
+def test_a_likelihood_is_the_distribution_that_it_names(likelihood, parameters, truth):
+    levels, parameters = np.array([0.05, 0.6, 0.9]), np.tile(np.array(parameters, float), (3, 1))
+    values = likelihood.sample(parameters, levels)
+    np.testing.assert_allclose(values, truth.ppf(levels))
+    np.testing.assert_allclose(likelihood.mean(parameters), truth.mean())
+    recorded = np.column_stack([values, np.ones(3)]) if isinstance(likelihood, Hazard) else values
+    log_prob = likelihood.log_prob(torch.tensor(parameters), torch.tensor(recorded))
+    np.testing.assert_allclose(log_prob, getattr(truth, "logpdf" if hasattr(truth, "pdf") else "logpmf")(values))
+
+
+def test_a_mixtures_quantiles_follow_its_weights():
+    centres, weights = np.tile([-2.0, 3.0], 16), np.tile([0.2, 0.8], 16) / 16
+    found = mixture_quantiles(STANDARD, np.column_stack([centres, np.zeros(32)])[:, None], weights[:, None])[0]
+    np.testing.assert_allclose(0.2 * stats.norm.cdf(found + 2) + 0.8 * stats.norm.cdf(found - 3), LEVELS, atol=0.005)
+
+
+def test_the_regression_recovers_a_mean_and_a_scale_that_both_vary():
+    random, truth = np.random.default_rng(0), np.array([[3, -0.5], [0.7, 0], [0, 0.4]])
+    table = np.column_stack([np.ones(4000), random.normal(size=(4000, 2))])
+    values = STANDARD.sample(table @ truth, random.random(4000))
+    mode, *draws = regress(torch.tensor(table), torch.tensor(values), STANDARD, random).unbind(1)
+    np.testing.assert_allclose(mode, truth, atol=0.04)
+    # A log scale's standard error is 1 / sqrt(2 n).
+    assert torch.stack(draws)[..., 1].std(0).mean() == pytest.approx(8000**-0.5, rel=0.4)
+
+
+def diary(counts_of):
+    """A drug that is given after a bad week cuts the next week's rate to a third."""
+    random, rows, count = np.random.default_rng(0), [], np.zeros(300)
+    frailty, drug = np.exp(random.normal(0, 0.5, 300)), np.zeros(300)
+    for week in range(8):
+        count = counts_of(random.poisson(1.5 * frailty / 3**drug))
+        drug = 1.0 * (random.random(300) < np.where(count > 1, 0.8, 0.2))
+        rows.append(pd.DataFrame({"subject": range(300), "time": week, "fits": count, "drug": drug}))
+    return cdeite.read_visits(pd.concat(rows), outcomes=["fits"], treatments={"drug": "rate"}, time_unit="week")
+
+
+def test_a_users_likelihood_gives_whole_numbers_and_the_known_effect():
+    model = cdeite.GCDE(2, likelihoods={"fits": Poisson()}, epochs=5, networks=2).fit(cohort := diary(np.asarray))
+    plans = {"on": Plan().rate("drug", 1), "off": Plan.stop()}
+    forecast = model.predict(cohort.subset(range(40)), at=4, after=1, plans=plans)
+    on, off = forecast["mean"].mean("subject").values.ravel()
+    assert on / off == pytest.approx(1 / 3, abs=0.07)
+    assert (forecast[["lower", "upper"]].to_array() % 1 == 0).all()
+    assert ((forecast["mean_lower"] > 0) & (forecast["lower"] >= 0) & (forecast["upper"] > forecast["mean"])).all()
+
+
+@pytest.mark.parametrize("likelihood", [Poisson(), Bernoulli()])
+def test_a_value_that_a_likelihood_cannot_take_is_named(likelihood):
+    with pytest.raises(cdeite.DataError, match=r"'fits' is -1\.5 for subject 0"):
+        cdeite.GCDE(2, likelihoods={"fits": likelihood}).fit(diary(lambda counts: np.r_[-1.5, counts[1:] > 0]))
