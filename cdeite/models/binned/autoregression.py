@@ -13,7 +13,6 @@ from cdeite.models.binned.batches import BinnedPlan, BinnedRecords
 from cdeite.models.binned.bins import (
     FRESH,
     SEEN,
-    SLACK,
     Bins,
     Observed,
     aged,
@@ -31,6 +30,7 @@ from irregular_data.layout import Layout
 from solvers.control import Control
 
 PATTERNS = 128
+NEAR = 1e-4  # In bins. A time this close to an edge is on it, since steps' lengths are added up in float32.
 
 
 class Autoregressive(Neural):
@@ -112,10 +112,11 @@ class Generative(Autoregressive):
         for rank in range(control.longest):
             going, step = (control.lengths > rank)[:, None], (control.offsets[:-1] + rank).clamp(max=control.steps - 1)
             bolus, left = boluses[step] * going, durations[step, None] / self.binning.width * going
-            while (moving := (left > SLACK) | (bolus != 0).any(1, keepdim=True)).any():
-                state = self._close_full_bins(state, moving, control.static)
+            while left.any() or bolus.any():
+                state = self._close_full_bins(state, (left > NEAR) | (bolus != 0).any(1, keepdim=True), control.static)
                 doses, observed = state.since
-                length = left.minimum(1 - doses[:, -1:]).clamp(min=0)
+                room = (1 - doses[:, -1:]).clamp(min=0)
+                length = torch.where(left <= room + NEAR, left, room)
                 since = Bins(joined(doses, steady(levels[step], length, bolus)), aged(observed, length))
                 state, bolus, left = state._replace(since=since), 0 * bolus, left - length
             doses, observed = state.since
@@ -127,7 +128,7 @@ class Generative(Autoregressive):
     def _close_full_bins(self, state: BinnedState, moving: Tensor, static: Tensor) -> BinnedState:
         """A bin closes only when something follows its edge, since it holds the readings on that edge."""
         doses, observed = state.since
-        if not (full := moving[:, 0] & (doses[:, -1] > 1 - SLACK)).any():
+        if not (full := moving[:, 0] & (doses[:, -1] > 1 - NEAR)).any():
             return state
         memory, nothing = self.step(state.memory, state.since.at(slice(None), None), static), 0 * doses[:, -1:]
         closed = (memory, observed, Bins(steady(parts(doses)[2], nothing), unmeasured(observed, nothing)))
