@@ -18,10 +18,11 @@ from sklearn.preprocessing import StandardScaler
 import cdeite
 
 MODELS = {
-    "head off": cdeite.Estimator,
+    "head off": partial(cdeite.Estimator, encoder=cdeite.encoders.PathCDE()),
     "strength 1": cdeite.TECDE,
     "strength 10": partial(cdeite.TECDE, strength=10),
-    "strength 100": partial(cdeite.TECDE, strength=100),
+    "CDE, head off": cdeite.Estimator,
+    "CDE, strength 1": partial(cdeite.TECDE, encoder=cdeite.encoders.CDE()),
 }
 PROBES = {
     "linear": make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),

@@ -24,6 +24,7 @@ from cdeite.parts import require_between, require_whole
 __all__ = ["CRN", "GRU", "MSM", "RMSN", "CausalTransformer", "GNet", "IteratedGComputation"]
 
 PROPENSITY_UPDATES = 200  # The baselines' own fits are short, and their treatment models' are in proportion.
+STRENGTH_PER_ALPHA = 0.01  # So that the usual alphas are mild regularisers. Real balance costs much accuracy.
 MEANS = {"noisy": False}  # These methods feed back their own predictions, and simulate no noise.
 
 
@@ -145,7 +146,7 @@ class CRN(NeuralBaseline):
     """The counterfactual recurrent network (Bica and others, 2020): LSTMs whose states are balanced.
 
     Args:
-        alpha: The strength of `heads.Balancing`. With 0 nothing is balanced.
+        alpha: The strength of `heads.Balancing`, in hundredths. With 0 nothing is balanced.
         horizon, bin_width, hidden: Its reach, bins and size. The other arguments are those of `Estimator`.
 
     Example:
@@ -157,7 +158,7 @@ class CRN(NeuralBaseline):
 
     def _own_heads(self) -> list[Head]:
         require_between(0, math.inf, alpha=self.alpha)
-        return [heads.Balancing(self.alpha)] if self.alpha else []
+        return [heads.Balancing(self.alpha * STRENGTH_PER_ALPHA)] if self.alpha else []
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -165,7 +166,7 @@ class CausalTransformer(NeuralBaseline):
     """The Causal Transformer (Melnychuk, Frauen and Feuerriegel, 2022).
 
     Args:
-        alpha: The strength of `heads.Balancing`. With 0 nothing is balanced.
+        alpha: The strength of `heads.Balancing`, in hundredths. With 0 nothing is balanced.
         horizon, bin_width, hidden: Its reach, bins and size. The other arguments are those of `Estimator`.
 
     Example:
@@ -177,4 +178,4 @@ class CausalTransformer(NeuralBaseline):
 
     def _own_heads(self) -> list[Head]:
         require_between(0, math.inf, alpha=self.alpha)
-        return [heads.Balancing(self.alpha)] if self.alpha else []
+        return [heads.Balancing(self.alpha * STRENGTH_PER_ALPHA)] if self.alpha else []

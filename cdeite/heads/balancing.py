@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -14,37 +16,49 @@ from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
 from cdeite.parts import require_between
 
-
-def reverse_gradient(tensor: Tensor, strength: float) -> Tensor:
-    """The identity, whose gradient is multiplied by minus `strength`."""
-    return tensor.detach() - strength * (tensor - tensor.detach())
-
-
-def ramp(progress: float) -> float:
-    """The reversal's schedule, from 0 at the start of training to nearly 1 at its end."""
-    return math.tanh(5 * progress)
+WEIGHT = 3.0  # Of the penalty at a strength of 1. A forecast gains several nats from what a state is to give up.
+RIDGE = 1e-4  # As a share of a unit's variance, so that the adversary also reads directions that hardly vary.
+LEAST_UNEXPLAINED = 1e-3  # Bounds the penalty where the adversary is exact.
 
 
-def standardise(states: Float[Tensor, "rows hidden"]) -> Float[Tensor, "rows hidden"]:
+def standardise(columns: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows columns"]:
     """Otherwise the encoder could hide what it knows from the adversary just by making it small."""
-    centred = states - states.mean(0)
+    centred = columns - columns.mean(0)
     return centred * ((centred * centred).mean(0) + 1e-8).rsqrt()
+
+
+def information(
+    states: Float[Tensor, "rows hidden"], targets: Float[Tensor, "rows targets"]
+) -> Float[Tensor, " targets"]:
+    """-log(1 - R²) of each target's regression on the states: twice their mutual information, were they Gaussian.
+
+    The regression is solved exactly. An encoder outruns an adversary that learns by gradient steps, and hides nothing.
+    """
+    # It also reads each unit squashed, or a few extreme states could mask what the bulk of them show.
+    centred = states - states.median(0).values
+    squashed = (centred / (centred.abs().mean(0) + 1e-6)).tanh()
+    features, targets = standardise(torch.cat([states, squashed], 1).double()), standardise(targets.double())
+    covariance, cross = (features.T @ other / len(features) for other in (features, targets))
+    ridge = RIDGE * torch.eye(len(covariance), device=states.device)
+    explained = (cross * torch.linalg.solve(covariance + ridge, cross)).sum(0)
+    return -(1 + LEAST_UNEXPLAINED - explained).log().to(states.dtype)
 
 
 @dataclass
 class Balancing(Head):
-    """An adversary predicts when and what treatment is given from the state, and the encoder learns to thwart it.
+    """Penalises the state for what it tells of when and what treatment is given.
 
-    This is TE-CDE (Seedat and others, 2022). It is a regulariser, and does not remove time-varying confounding.
+    A point process learns the propensities. In each batch an adversary regresses them on the state, and the encoder
+    learns to thwart it. The aim is that of TE-CDE (Seedat and others, 2022). It does not remove time-varying
+    confounding, and where treatment answers the outcome it costs much accuracy.
 
     Args:
-        strength: What the reversed gradient's factor rises to, from 0 at the start of training.
+        strength: The penalty's weight. At 1 balance comes before the forecast. More does not balance better.
 
     Example:
         >>> estimator = cdeite.Estimator(heads=[cdeite.heads.Balancing(strength=0.5)], horizon=6)
     """
 
-    pace = 0.5  # At the full rate the encoder and its adversary can run away together.
     strength: float = 1.0
     process: Process = field(init=False, repr=False, compare=False)
 
@@ -55,8 +69,13 @@ class Balancing(Head):
         self.process = Process.of(treatments, data.layout, data.select(data.sample))
 
     def build(self, network: SequenceModel) -> nn.Module:
-        return PointProcess(self.process, network.hidden, reads_chart=False)
+        return PointProcess(self.process, network.hidden, reads_chart=True)
 
-    def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
-        states = reverse_gradient(batch.knots, self.strength * ramp(batch.progress))
-        return module(Instants(batch.control), standardise(states)).loss.mean()
+    def loss(self, module: Any, batch: Batch) -> Float[Tensor, ""]:
+        instants, states = Instants(batch.control), standardise(batch.knots.detach())
+        with torch.no_grad():
+            logits, shares = module.propensities(instants, states)
+        # A propensity that hardly varies is mostly the noise of its fit, and there is little to balance.
+        weights = shares * logits.std(0, correction=0).clamp(max=1)
+        penalty = weights @ information(batch.knots[instants.decision], logits)
+        return module(instants, states).loss.mean() + self.strength * WEIGHT * penalty

@@ -7,10 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from cdeite.heads.balancing import Balancing, ramp, reverse_gradient
+from cdeite.heads.balancing import WEIGHT, information
 from cdeite.heads.base import Head
 from cdeite.likelihoods.instants import Instants, treatments
-from cdeite.models.base import SequenceModel
 from cdeite.models.batch import Batch
 from cdeite.models.data import TrainingData
 from cdeite.parts import require_between, require_whole
@@ -55,13 +54,12 @@ class InterferenceBalancing(Head):
     This is CF-GODE's (Jiang and others, 2023). Like `Balancing`, it does not remove time-varying confounding.
 
     Args:
-        strength: What the reversed gradient's factor rises to, from 0 at the start of training.
+        strength: The penalty's weight, as in `Balancing`.
 
     Example:
         >>> estimator = cdeite.CFGODE(horizon=6, heads=[cdeite.heads.InterferenceBalancing()])
     """
 
-    pace = Balancing.pace
     strength: float = 1.0
     layout: Layout = field(init=False, repr=False, compare=False)
 
@@ -73,14 +71,10 @@ class InterferenceBalancing(Head):
             raise DataError("InterferenceBalancing needs neighbours with a treatment. Add heads.GraphCoupling().")
         self.layout = data.layout
 
-    def build(self, network: SequenceModel) -> nn.Module:
-        kinds = [variable.aggregates for variable in self.layout.scaling.variables if variable.role == "treatment"]
-        first = nn.Linear(network.hidden + kinds.count(None), network.hidden)
-        return nn.Sequential(first, nn.SiLU(), nn.Linear(network.hidden, kinds.count("treatment")))
-
     def loss(self, module: nn.Module, batch: Batch) -> Float[Tensor, ""]:
         instants = Instants(batch.control)
         own, theirs = treatments(self.layout, instants), treatments(self.layout, instants, "treatment")
-        states = reverse_gradient(batch.knots[instants.decision], self.strength * ramp(batch.progress))
-        errors = (module(torch.cat([states, own.mark], 1)) - theirs.mark).square().mean(1)
-        return (errors * own.is_trial).sum() / own.is_trial.sum().clamp(min=1)
+        known = torch.cat([batch.knots[instants.decision], own.mark], 1)
+        # A record's end decides nothing. With no other instant, there is nothing to regress.
+        rows = own.is_trial | ~own.is_trial.any()
+        return self.strength * WEIGHT * information(known[rows], theirs.mark[rows]).mean()

@@ -121,6 +121,17 @@ class PointProcess(nn.Module):
         exposure = grid.exposure(instants.control.knots[instants.departure], instants.time).to(states.dtype)
         return ProcessFit(rate.sum(1), exposure, (log_density * counts).sum(1), log_intensity)
 
+    def propensities(
+        self, instants: Instants, states: Float[Tensor, "knots hidden"]
+    ) -> tuple[Float[Tensor, "instants outputs"], Float[Tensor, " outputs"]]:
+        """Every kind's `outputs` at each decision, and the share of these records' events that each one describes."""
+        happened, _, triggers, _ = self.process.read(self.process.layout, instants)
+        events, at_atoms = happened.sum(0), (happened & (triggers.cumsum(1) > 0)).sum(0)
+        counts = torch.column_stack([events - at_atoms, at_atoms, events[:, None] * self.average[:, 2:].exp()])
+        everywhere = torch.arange(len(instants), device=states.device)
+        outputs = self._read(instants, states, instants.decision, everywhere, slice(None))
+        return outputs[:, counts > 0], counts[counts > 0] / events.sum()
+
     def _read(
         self, instants: Instants, states: Tensor, knots: Int[Tensor, " instants"], rows: Tensor, outputs: slice
     ) -> Float[Tensor, "rows kinds outputs"]:

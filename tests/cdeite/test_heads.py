@@ -8,11 +8,15 @@ import pytest
 import torch
 import xarray as xr
 from safetensors import safe_open
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import cdeite
 from cdeite import Solver, heads
 from cdeite.grid import Grid
-from cdeite.heads.balancing import standardise
+from cdeite.heads.balancing import information, standardise
 from cdeite.heads.timeline import Timeline
 from cdeite.likelihoods.instants import Instants, measurements, treatments
 from cdeite.likelihoods.point_process import Process
@@ -137,16 +141,41 @@ def test_windows_hold_the_doses_and_outcomes_after_their_decision(training_data)
         assert doses[index] == pytest.approx(scaling.scales[2].apply(given).sum(), rel=1e-5)
 
 
-def test_reversal_flips_the_gradient_of_the_encoder_and_not_of_the_adversary(training_data):
+def test_the_balancing_penalty_trains_the_encoder_to_hide_and_leaves_the_propensities_alone(training_data):
     head = heads.Balancing(strength=2)
-    network, batch, adversary = one_batch(training_data(FEEDBACK.cohort), head)
-    torch.nn.init.normal_(adversary.last, std=0.1)
-    losses = head.loss(adversary, batch), adversary(Instants(batch.control), standardise(batch.knots)).loss.mean()
-    parameters = [network.encoder.jump.first, adversary.last]
-    thwarting, plain = (torch.autograd.grad(loss, parameters, retain_graph=True) for loss in losses)
-    assert plain[0].abs().max() > 1e-3
-    torch.testing.assert_close(thwarting[0], -2 * np.tanh(5) * plain[0])
-    torch.testing.assert_close(thwarting[1], plain[1])
+    network, batch, process = one_batch(training_data(FEEDBACK.cohort), head)
+    torch.nn.init.normal_(process.last, std=0.1)
+    instants, states = Instants(batch.control), standardise(batch.knots.detach())
+    logits, shares = process.propensities(instants, states)
+    told = shares @ information(batch.knots[instants.decision], logits.detach())
+    loss, encoder = head.loss(process, batch), network.encoder.jump.first
+    hiding, telling = (torch.autograd.grad(one, encoder, retain_graph=True)[0].flatten() for one in (loss, told))
+    assert torch.cosine_similarity(hiding, telling, 0) > 0.9
+    fit = process(instants, states).loss.mean()
+    torch.testing.assert_close(*(torch.autograd.grad(one, process.last)[0] for one in (loss, fit)))
+
+
+def test_a_state_cannot_hide_a_target_by_making_it_small():
+    noise, target, other = torch.randn(3, 2000, 1, generator=torch.Generator().manual_seed(0))
+    told = information(1e-2 * torch.cat([noise, noise + 0.1 * target], 1), torch.cat([target, other], 1))
+    assert told[0] > 3
+    assert told[1] < 0.01
+
+
+def test_default_balancing_closes_a_third_of_a_fresh_probes_gap_to_chance():
+    train, test = (cdeite.datasets.feedback(subjects, seed=subjects) for subjects in (150, 3000))
+    doses = test.events[test.events["variable"].isin(test.cohort.names("treatment"))].query("8 <= time < 9")
+    treated, gaps = np.isin(test.cohort.subjects, doses["subject"]), []
+    for model in (
+        cdeite.Estimator(encoder=cdeite.encoders.PathCDE(), horizon=2, networks=2, epochs=2),
+        # In so short a fit, early stopping could keep a network from before the propensities were learned.
+        cdeite.TECDE(horizon=2, networks=2, epochs=14, settings=cdeite.TrainingSettings(checks=1)),
+    ):
+        states = model.fit(train.cohort).states(test.cohort, at=8).values
+        probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
+        gaps.append(cross_val_score(probe, states, treated, cv=3, scoring="roc_auc").mean() - 0.5)
+    assert gaps[0] > 0.1
+    assert gaps[1] < 2 / 3 * gaps[0], gaps
 
 
 def test_the_multitask_loss_trains_the_intensity_alone(training_data):
