@@ -252,7 +252,8 @@ class Estimator(Part):
 
         Example:
             >>> stays = cdeite.datasets.icu(30, events=True).cohort
-            >>> risks = cdeite.GCDE(horizon=2, epochs=1, networks=2).fit(stays).survival(stays.subset([0]), at=1, after=2)
+            >>> fitted = cdeite.GCDE(horizon=2, epochs=1, networks=2).fit(stays)
+            >>> risks = fitted.survival(stays.subset([0]), at=1, after=2)
         """
         return survival(self.fitted, cohort, at, after, named(plans), level)
 

@@ -171,7 +171,7 @@ class Answer:
         unsure = np.nan_to_num(1 / (1 + (self._standard_error / (UNSURE * spread)).clip(max=1e6) ** 4))
         scores = {name: score[..., None] for name, score in self.scores.items()} | {"the solve failed": 1.0 - failed}
         support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
-        # What the data lack explains more than the model's uncertainty does, so that is named only when it stands alone.
+        # What the data lack explains more than the model's uncertainty, which is named only when it stands alone.
         for index, score in enumerate(scores.values()):
             worst[score < support] = index
             support = np.minimum(support, score)

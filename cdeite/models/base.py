@@ -117,7 +117,9 @@ class SequenceModel(nn.Module, ABC):
             return losses.mean() + adjustment.loss(batch)
 
         def validate() -> Float[Tensor, " subjects"]:
-            return adjustment.weighted(run(data.validation, np.random.default_rng(data.seed), 1.0))
+            """With the heads' terms, or an early network that had yet to heed them could be the one kept."""
+            batch = run(data.validation, np.random.default_rng(data.seed), 1.0)
+            return adjustment.weighted(batch) + adjustment.loss(batch)
 
         both, pace = nn.ModuleList([self, adjustment]), min(self.pace, adjustment.pace)
         objective = Objective(self.label, both, loss, validate, random, pace, self.epochs, most_updates)

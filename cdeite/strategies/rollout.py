@@ -54,7 +54,7 @@ class Rollout:
     def __init__(
         self, ensemble: Ensemble, start: Start, course: Treatments, policy: Policy, unit: float, pauses: list[float]
     ) -> None:
-        """`unit` is the model's unit of time. `pauses` are periods of further stops, which keep an integral accurate."""
+        """`unit` is the model's unit of time. `pauses` are periods of further stops, for the hazards' integral."""
         self.ensemble, self.layout, self.seed = ensemble, ensemble.layout, ensemble.members[0].seed
         self.row, self.draw = np.divmod(np.arange(len(start.latest) * COURSES), COURSES)
         self.states, self.static, latest, self.is_visit = take(start, self.row)
