@@ -75,7 +75,9 @@ def predict(
     write = writer_for(output, [model, *data, *settings.files])
     plans = [settings.plan(name) for name in effect or ()]
     cohort = settings.cohort(data)
-    question = settings.question(cohort) | ({} if at is None else {"at": parse_time(at)})
+    question = settings.question(cohort)
+    if at is not None:
+        question["at"] = parse_time(at)
     if effect:
         result = cdeite.load(model).effect(cohort, plans[0], versus=plans[1], **question)
     else:

@@ -168,8 +168,7 @@ def test_default_balancing_closes_a_third_of_a_fresh_probes_gap_to_chance():
     treated, gaps = np.isin(test.cohort.subjects, doses["subject"]), []
     for model in (
         cdeite.Estimator(encoder=cdeite.encoders.PathCDE(), horizon=2, networks=2, epochs=2),
-        # In so short a fit, early stopping could keep a network from before the propensities were learned.
-        cdeite.TECDE(horizon=2, networks=2, epochs=14, settings=cdeite.TrainingSettings(checks=1)),
+        cdeite.TECDE(horizon=2, networks=2, epochs=14),
     ):
         states = model.fit(train.cohort).states(test.cohort, at=8).values
         probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))

@@ -1,4 +1,4 @@
-"""The equations as a forecaster: refine each on a subject's past, then integrate them together under a plan."""
+"""The equations as a sequence model: refine each on a subject's past, then integrate them together under a plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
