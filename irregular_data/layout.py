@@ -35,10 +35,19 @@ class Layout:
     """How a cohort's variables drive a solve.
 
     Measurements are readings, a bolus moves a channel at once, and rates and choices are held as inputs.
+
+    Args:
+        scaling: The variables, and their standard units.
+        infused: Whether rates and choices also move a channel, so that a dose counts in proportion.
+
+    Example:
+        >>> layout = model.fitted.ensemble.layout
+        >>> layout.outcomes, layout.channels, layout.inputs
+        (1, 3, 1)
     """
 
     scaling: Scaling
-    infused: bool = True  # Whether rates and choices also move a channel, so that a dose counts in proportion.
+    infused: bool = True
 
     @cached_property
     def slots(self) -> list[Slot]:

@@ -19,12 +19,12 @@ from cdeite.encoders import CDE, Encoder
 from cdeite.estimators.averages import average_effect
 from cdeite.estimators.endpoints import choose_events
 from cdeite.estimators.fitted import Fitted, named, require_cohort
-from cdeite.estimators.fitting import Method, learnable, require_admissible
+from cdeite.estimators.fitting import Method, learnable
 from cdeite.estimators.results import require_level
 from cdeite.estimators.saving import save
 from cdeite.estimators.survival import survival
 from cdeite.heads import Head
-from cdeite.likelihoods import Likelihood
+from cdeite.likelihoods.base import Likelihood, require_admissible
 from cdeite.models.data import TrainingData
 from cdeite.parts import Part, is_built_in, require_whole, setting_names
 from cdeite.strategies.choice import strategy_for
@@ -95,16 +95,12 @@ class Estimator(Part):
         require_whole(1, epochs=1 if self.epochs is None else self.epochs)
         _require_device(self.device)
         likelihoods = self.likelihoods or {}
+        families = likelihoods.values() if isinstance(likelihoods, Mapping) else None
         for name, parts, kind, example in (
             ("encoder", [self.encoder], Encoder, "encoders.CDE()"),
             ("heads", self.heads, Head, "[heads.Balancing()]"),
             ("settings", [self.settings], TrainingSettings, "TrainingSettings(learning_rate=0.01)"),
-            (
-                "likelihoods",
-                likelihoods.values() if isinstance(likelihoods, Mapping) else None,
-                Likelihood,
-                "{'y': ...}",
-            ),
+            ("likelihoods", families, Likelihood, "{'y': likelihoods.Bernoulli()}"),
         ):
             if not np.iterable(parts) or not all(isinstance(part, kind) for part in parts or ()):
                 raise DataError(f"Give instances, as in {name}={example}; got {getattr(self, name)!r:.200}.")
@@ -129,9 +125,8 @@ class Estimator(Part):
         changed = self.get_params(deep=False)
         for name in sorted(params):  # A part comes before its own settings.
             own, _, inner = name.partition("__")
-            require_known(
-                "option", name, list(changed) + [f"{own}__{key}" for key in setting_names(type(changed.get(own)))]
-            )
+            nested = [f"{part}__{key}" for part, value in changed.items() for key in setting_names(type(value))]
+            require_known("option", name, [*changed, *nested])
             changed[own] = replace(changed[own], **{inner: params[name]}) if inner else params[name]
         vars(self).update(vars(type(self)(**changed)), _fitted=None)
         return self

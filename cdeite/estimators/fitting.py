@@ -1,8 +1,7 @@
 """The steps of a fit, which are the same for every method."""
 
 import copy
-from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,6 @@ from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity
 from cdeite.estimators.fitted import Fitted
 from cdeite.heads import Head
-from cdeite.likelihoods import Likelihood
 from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.encoder import Encoder
@@ -22,7 +20,7 @@ from cdeite.training.members import fit_ensemble
 from cdeite.training.natural_gradient import linear_model_for
 from cdeite.training.scales import on_best_scales, on_plain_scales
 from irregular_data.cohort import Cohort
-from irregular_data.errors import DataError, require_known
+from irregular_data.errors import DataError
 from irregular_data.layout import until
 from irregular_data.leaks import refuse_leaks
 from irregular_data.neighbours import without_outcomes
@@ -92,19 +90,6 @@ def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -
             f"{cohort.time_unit}s. Check the time unit, or shorten the horizon."
         )
     return cohort, scaling
-
-
-def require_admissible(cohort: Cohort, likelihoods: Mapping[str, Likelihood]) -> None:
-    for name, likelihood in likelihoods.items():
-        require_known("outcome in likelihoods", name, cohort.names("outcome"))
-        rows = np.flatnonzero(cohort.variable == cohort.names("outcome").index(name))
-        values = torch.from_numpy(cohort.value[rows])
-        if not likelihood.admits(values):
-            row = rows[bisect_left(range(len(rows)), True, key=lambda last: not likelihood.admits(values[: last + 1]))]
-            raise DataError(
-                f"{name!r} is {cohort.value[row]:g} for subject {cohort.subjects.tolist()[cohort.owner[row]]!r}, which "
-                f"{type(likelihood).__name__} cannot take. Correct the value, or choose another likelihood."
-            )
 
 
 def _require_learnable(cohort: Cohort) -> None:

@@ -59,7 +59,13 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
         ensemble.regression = StateRegression(layout, saved["events"], rebuild(saved["likelihoods"]))
         ensemble.chart = saved["chart"] and Chart(layout, **saved["chart"])
         ensemble.care = saved["care"] and UsualCare(layout, method.solver, **saved["care"])
-    ensemble.load_state_dict({name: torch.tensor(array) for name, array in section("ensemble.").items()})
+    try:
+        ensemble.load_state_dict({name: torch.tensor(array) for name, array in section("ensemble.").items()})
+    except RuntimeError as error:
+        raise DataError(
+            f"The weights in {str(path)!r} do not fit {method.encoder!r}. Define your own parts as they were when it "
+            f"was saved, or fit again. {error}"
+        ) from None
     diagnostics = Calibration(arrays["calibration"]), Positivity.from_arrays(section("support."), scaling, horizon)
     history = pd.DataFrame(saved["history"])
     model._fitted = Fitted(method.strategy, ensemble.eval(), *diagnostics, horizon, history, unstated=saved["unstated"])

@@ -2,5 +2,6 @@
 
 from cdeite.models.base import SequenceModel
 from cdeite.models.filter import Filter
+from irregular_data.layout import Layout
 
-__all__ = ["Filter", "SequenceModel"]
+__all__ = ["Filter", "Layout", "SequenceModel"]

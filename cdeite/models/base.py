@@ -57,7 +57,7 @@ class SequenceModel(nn.Module, ABC):
 
     def emit(self, state: State, static: Float[Tensor, "lanes static"]) -> Emission:
         """What to expect of a reading now. Only a model that regresses on the plan can do without it."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method emit(state, static).")
 
     def batch(
         self, data: TrainingData, subjects: Positions, random: np.random.Generator, progress: float, whole: bool

@@ -27,7 +27,7 @@ class Encoder(Part):
 
     def build(self, layout: Layout, solver: Solver, seed: int) -> SequenceModel:
         """One untrained member."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method build(layout, solver, seed).")
 
     def members(self, data: TrainingData, seeds: Sequence[int]) -> Sequence[SequenceModel]:
         """A member for each seed. An encoder whose form depends on the cohort overrides this and `restore`."""

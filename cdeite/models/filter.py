@@ -72,11 +72,11 @@ class Filter(SequenceModel):
 
     def expect(self, z: Hidden, static: Float[Tensor, "lanes static"]) -> Emission:
         """The mean and log scale of a reading of each variable."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method expect(z, static).")
 
     def update(self, z: Hidden, innovations: Float[Tensor, "lanes readings"], seen: Tensor) -> Hidden:
         """The state after some readings. An innovation is a reading less its mean, and 0 where none is `seen`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} needs a method update(z, innovations, seen).")
 
     def start(self, static: Float[Tensor, "lanes static"]) -> Hidden:
         return torch.addmm(self.initial[0], static.to(self.initial.device), self.initial[1:])

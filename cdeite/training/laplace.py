@@ -26,8 +26,10 @@ def regress(
     standardise[0] = -features.mean(0) * standardise.diag()
     standardise[0, 0] = 1
     design, centre = features @ standardise, features.new_zeros(likelihood.size, features.shape[1])
-    precision = torch.full_like(centre, PRECISIONS[1])
-    precision[:, 0] = FLAT
+    # A parameter may be in the values' own units, as a location is, so the prior can widen to their spread.
+    loosest = PRECISIONS[0] / values.var(0, correction=0).min().clamp(min=1).item()
+    precision = torch.full_like(centre, PRECISIONS[1] * loosest)
+    precision[:, 0] = FLAT * loosest
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
         centre[:, :1], _ = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
     weights = centre
@@ -35,7 +37,8 @@ def regress(
         weights, covariance = _newton(design, values, likelihood, weights, centre, precision)
         # MacKay's update, towards the precision under which the data are most likely.
         determined = (1 - precision * covariance.diag().view_as(weights))[:, 1:].sum(1, keepdim=True)
-        precision[:, 1:] = (determined / (weights[:, 1:].square().sum(1, keepdim=True) + 1e-12)).clamp(*PRECISIONS)
+        power = weights[:, 1:].square().sum(1, keepdim=True) + 1e-12
+        precision[:, 1:] = (determined / power).clamp(loosest, PRECISIONS[1])
     noise = torch.from_numpy(random.normal(size=(weights.numel(), POSTERIOR_DRAWS // 2)))
     spread = torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)
     return (standardise @ (weights[..., None] + spread.view(*weights.shape, -1))).permute(1, 2, 0)

@@ -17,6 +17,7 @@ from cdeite.models.state_regression import Features, StateRegression, bends, fea
 from cdeite.training.laplace import regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
+from irregular_data.errors import DataError
 from solvers.control import Control
 
 PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
@@ -36,7 +37,15 @@ def fit_state_regression(ensemble: Ensemble, data: TrainingData) -> None:
             chosen = torch.from_numpy(random.random(len(steps)) < share)
             rows.append(features_before(ensemble, control, control.lane[steps[chosen]], control.clock[steps[chosen]]))
             values.append(torch.from_numpy(part.value[part.variable == outcome])[chosen])
-        _fit(ensemble.regression, columns, likelihood, torch.cat(rows), torch.cat(values), random)
+        table, seen = torch.cat(rows), torch.cat(values)
+        _fit(ensemble.regression, columns, likelihood, table, seen, random)
+        with np.errstate(all="ignore"):
+            fitted = np.nanmedian(likelihood.mean(ensemble.regression(table)[:, 0, columns]))
+        if not abs(fitted - seen.mean()) <= 2 * seen.std(correction=0) + 0.5:
+            raise DataError(
+                f"{data.cohort.variables[outcome].name!r} averages {seen.mean():.3g}, but {type(likelihood).__name__} "
+                f"was fitted to a mean of {fitted:.3g}. Check that its `log_prob` and `mean` agree."
+            )
 
 
 def _fit(

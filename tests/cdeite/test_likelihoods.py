@@ -90,3 +90,43 @@ def test_a_users_likelihood_gives_whole_numbers_and_the_known_effect():
 def test_a_value_that_a_likelihood_cannot_take_is_named(likelihood):
     with pytest.raises(cdeite.DataError, match=r"'fits' is -1\.5 for subject 0"):
         cdeite.GCDE(2, likelihoods={"fits": likelihood}).fit(diary(lambda counts: np.r_[-1.5, counts[1:] > 0]))
+
+
+def test_a_value_that_a_likelihood_cannot_take_is_refused_in_a_history_but_not_after_it():
+    model = cdeite.GCDE(2, likelihoods={"fits": Poisson()}, epochs=1, networks=2, linear=False).fit(diary(np.asarray))
+    rows = pd.DataFrame({"subject": 7, "time": [0, 1], "fits": [2, -1], "drug": 0})
+    record = cdeite.read_visits(rows, outcomes=["fits"], treatments={"drug": "rate"}, time_unit="week")
+    assert model.predict(record, at=0.5, after=1)["mean"].notnull().all()
+    with pytest.raises(cdeite.DataError, match="'fits' is -1 for subject 7"):
+        model.predict(record, at=1, after=1)
+
+
+class Broadcast(Poisson):
+    def log_prob(self, parameters, value):
+        return super().log_prob(parameters[..., None], value)
+
+
+class Misread(Poisson):
+    def mean(self, parameters):
+        return np.exp(parameters[..., 0] + 5)
+
+
+@pytest.mark.parametrize(("likelihood", "message"), [(Broadcast(), "gave the shape"), (Misread(), "`mean` agree")])
+def test_a_mistake_in_a_likelihood_is_not_blamed_on_the_data(likelihood, message):
+    with pytest.raises(cdeite.DataError, match=message):
+        cdeite.GCDE(2, likelihoods={"fits": likelihood}, epochs=1, networks=2, linear=False).fit(diary(np.asarray))
+
+
+@pytest.mark.parametrize("unit", [1, 30, 1000])
+def test_a_location_in_the_users_units_is_not_shrunk_to_its_mean(unit):
+    random = np.random.default_rng(0)
+    table = np.column_stack([np.ones(500), random.normal(size=(500, 5))])
+    values = unit * (5 + table[:, 1] + 0.5 * random.normal(size=500))
+    mode = regress(torch.tensor(table), torch.tensor(values), STANDARD, random)[:, 0, 0]
+    np.testing.assert_allclose(mode / unit, [5, 1, 0, 0, 0, 0], atol=0.07)
+
+
+def test_an_interval_near_a_bound_does_not_span_the_range():
+    lower, upper = Bernoulli().around(np.array([0.997]), np.array([0.03]))
+    assert 0.9 < lower < 0.97
+    assert 0.997 < upper <= 1
