@@ -23,7 +23,7 @@ from irregular_data.errors import DataError
 
 __all__ = ["CRN", "GRU", "MSM", "RMSN", "CausalTransformer", "GNet", "IteratedGComputation"]
 
-PROPENSITY_UPDATES = 200  # The baselines' own fits are short, and their treatment models' are in proportion.
+PROPENSITY_UPDATES = 100  # The baselines' own fits are short, and their treatment models' are in proportion.
 STRENGTH_PER_ALPHA = 0.01  # So that the usual alphas are mild regularisers. Real balance costs much accuracy.
 MEANS = {"noisy": False}  # These methods feed back their own predictions, and simulate no noise.
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from cdeite.parts import require_between
 
 WEIGHT = 3.0  # Of the penalty at a strength of 1. A forecast gains several nats from what a state is to give up.
 RIDGE = 1e-4  # As a share of a unit's variance, so that the adversary also reads directions that hardly vary.
+# A penalty weaker than this is worked out on only some batches, and counts for more on those. That saves time.
+WEAK, LONGEST_CYCLE = 0.02, 8
 LEAST_UNEXPLAINED = 1e-3  # Bounds the penalty where the adversary is exact.
 
 
@@ -71,11 +74,14 @@ class Balancing(Head):
     def build(self, network: SequenceModel) -> nn.Module:
         return PointProcess(self.process, network.hidden, reads_chart=True)
 
-    def loss(self, module: Any, batch: Batch) -> Float[Tensor, ""]:
+    def loss(self, module: Any, batch: Batch) -> Float[Tensor, ""] | float:
+        every = int(np.clip(WEAK / (self.strength + 1e-12), 1, LONGEST_CYCLE))
+        if batch.subjects[0] % every:  # Batches are shuffled, so this picks them at random.
+            return 0.0
         instants, states = Instants(batch.control), standardise(batch.knots.detach())
         with torch.no_grad():
             logits, shares = module.propensities(instants, states)
         # A propensity that hardly varies is mostly the noise of its fit, and there is little to balance.
-        weights = shares * logits.std(0, correction=0).clamp(max=1)
+        weights = shares * (logits - logits.mean(0)).square().mean(0).sqrt().clamp(max=1)
         penalty = weights @ information(batch.knots[instants.decision], logits)
-        return module(instants, states).loss.mean() + self.strength * WEIGHT * penalty
+        return module(instants, states).loss.mean() + every * self.strength * WEIGHT * penalty
