@@ -110,10 +110,11 @@ class Layout:
         end: Float[np.ndarray, " batch"],
         static: Float[np.ndarray, "batch static"],
         start: Float[np.ndarray, " batch"] | float = 0.0,
+        growth: float = GROWTH,
     ) -> Control:
         """Step each subject from its start to its end."""
         sizes: dict[str, Any] = {"channels": self.channels, "inputs": self.inputs, "variables": self.readings}
-        control = step_through(events, np.full(len(end), start), end, step=STEP, growth=GROWTH, **sizes)
+        control = step_through(events, np.full(len(end), start), end, step=STEP, growth=growth, **sizes)
         return replace(control, static=torch.tensor(static, dtype=torch.float32))
 
     def age(

@@ -55,7 +55,7 @@ def kalman(
     return Filtered(*_Kalman.apply(offsets, mean, covariance, stationary, keep, loading, value, noise))
 
 
-def _arrays(*tensors: Tensor) -> tuple[Array, ...]:
+def arrays(*tensors: Tensor) -> tuple[Array, ...]:
     return tuple(tensor.detach().contiguous().numpy() for tensor in tensors)
 
 
@@ -63,7 +63,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, offsets: Tensor, start: Tensor, keep: Tensor, add: Tensor) -> Tensor:
         states = keep.new_empty(keep.shape)
-        _scan(*_arrays(offsets, start, keep, add, states))
+        _scan(*arrays(offsets, start, keep, add, states))
         context.save_for_backward(offsets, keep, states)
         return states
 
@@ -72,7 +72,7 @@ class _Scan(torch.autograd.Function):
     def backward(context: Any, d_states: Tensor) -> tuple[Tensor | None, ...]:
         offsets, keep, states = context.saved_tensors
         d_start, d_add = keep.new_zeros(len(offsets) - 1, keep.shape[1]), keep.new_empty(keep.shape)
-        _scan_backward(*_arrays(offsets, keep, d_states, d_start, d_add))
+        _scan_backward(*arrays(offsets, keep, d_states, d_start, d_add))
         return None, d_start, d_add * states, d_add
 
 
@@ -99,7 +99,7 @@ class _Kalman(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(like.new_empty(like.shape) for like in (inputs[-1], inputs[-1], inputs[0], inputs[1]))
-        _filter(offsets.numpy(), FilterInputs(*_arrays(*inputs)), _arrays(*outputs))
+        _filter(offsets.numpy(), FilterInputs(*arrays(*inputs)), arrays(*outputs))
         context.save_for_backward(offsets, *inputs)
         context.mark_non_differentiable(*outputs[2:])
         return outputs
@@ -111,10 +111,10 @@ class _Kalman(torch.autograd.Function):
         gradients = [like.new_empty(like.shape) for like in inputs]
         _filter_backward(
             offsets.numpy(),
-            FilterInputs(*_arrays(*inputs)),
+            FilterInputs(*arrays(*inputs)),
             d_expected.contiguous().numpy(),
             d_variance.contiguous().numpy(),
-            FilterInputs(*_arrays(*gradients)),
+            FilterInputs(*arrays(*gradients)),
         )
         return None, *gradients
 

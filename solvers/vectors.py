@@ -126,7 +126,7 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
         operands = _operands(context, builder, signature, values)
         return builder.select(builder.fcmp_ordered("<", *operands[:2]), *operands[2:])
 
-    return VectorType((left if isinstance(left, VectorType) else right).dtype)(left, right, then, otherwise), lower
+    return (left if isinstance(left, VectorType) else right)(left, right, then, otherwise), lower
 
 
 @intrinsic
@@ -139,6 +139,23 @@ def total(_: Any, vector: Any) -> Any:
         return builder.extract_element(rest, ir.IntType(32)(0))
 
     return vector.dtype(vector), lower
+
+
+@intrinsic
+def element(_: Any, vector: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return vector.dtype(vector, index), lower
+
+
+@intrinsic
+def sqrt(_: Any, vector: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, name = values[0].type, f"llvm.sqrt.v{vector.lanes}f{vector.dtype.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name), values)
+
+    return vector(vector), lower
 
 
 @intrinsic

@@ -26,6 +26,7 @@ from cdeite.estimators.survival import survival
 from cdeite.heads import Head
 from cdeite.likelihoods.base import Likelihood, require_admissible
 from cdeite.models.data import TrainingData
+from cdeite.models.ensemble import FAMILIES
 from cdeite.parts import Part, is_built_in, require_whole, setting_names
 from cdeite.strategies.choice import strategy_for
 from cdeite.training.checkpoints import shared_checkpoints
@@ -268,7 +269,7 @@ class Estimator(Part):
             (16, 32)
         """
         decision = self.fitted.decide(cohort, at)
-        latent = self.fitted.ensemble.members[0].latent(self.fitted.states(decision)["member 0"])
+        latent = self.fitted.ensemble.members[0].latent(self.fitted.states(decision)["networks 0"])
         return xr.DataArray(latent.cpu().numpy(), {"subject": decision.cohort.subjects}, ("subject", "unit"))
 
     @lists_options
@@ -322,6 +323,28 @@ class Estimator(Part):
         """
         kind: Any = next(kind for kind in type(self).__mro__ if is_built_in(kind))
         save(kind(**{name: getattr(self, name) for name in setting_names(kind) if name != "device"}), self.fitted, path)
+
+    def summary(self) -> pd.DataFrame:
+        """Which variables the fit relies on.
+
+        Returns:
+            A row for each measured variable. `treatment_z` and `outcome_z` say how surely it predicts each, given
+            those found before it, and `drives_treatment` is the verdict on the first. The state space models read
+            those that are `selected`, and networks read all. `attrs["shares"]` has each family's share of each outcome.
+
+        Example:
+            >>> model.summary().index[0]
+            'map'
+        """
+        ensemble, relevance = self.fitted.ensemble, self.fitted.relevance
+        if relevance is None:
+            raise DataError("This model's file is too old to hold a summary. Fit it again.")
+        table = relevance.table()
+        table.attrs["shares"] = {
+            name: dict(zip(FAMILIES, shares, strict=True))
+            for name, shares in zip(table.index, ensemble.shares.T.tolist(), strict=False)
+        }
+        return table
 
     @property
     def history_(self) -> pd.DataFrame:

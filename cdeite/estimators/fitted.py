@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity, Summary, questions
+from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.results import Answer, Queries
 from cdeite.heads import Head
 from cdeite.likelihoods.base import require_admissible
@@ -43,6 +44,7 @@ class Fitted:
     history: pd.DataFrame
     _: KW_ONLY
     unstated: Sequence[str] = ()  # Reasons for ending follow-up that were taken for censoring by default.
+    relevance: Relevance | None = None  # An older file has none.
     # These two are about the training subjects, so a file holds neither.
     heads: Sequence[Head] = ()
     weights: pd.DataFrame | None = None

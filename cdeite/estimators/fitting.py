@@ -9,12 +9,14 @@ import torch
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity
+from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.fitted import Fitted
 from cdeite.heads import Head
 from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.encoder import Encoder
 from cdeite.models.ensemble import Ensemble
+from cdeite.models.nonlinear import NonlinearStateSpace
 from cdeite.strategies.base import Strategy
 from cdeite.training.members import fit_ensemble
 from cdeite.training.natural_gradient import linear_model_for
@@ -61,8 +63,8 @@ class Method:
             members = [self.member(model, data.device) for model in self.encoder.members(data, seeds)]
             for head in heads:
                 head.prepare(data)
-            linear = linear_model_for(data.layout, data.select(data.sample)) if self.strategy.wants_linear else None
-            ensemble = Ensemble(members, linear)
+            relevance = Relevance.fit(data)
+            ensemble = _blended(members, relevance, seeds) if self.strategy.wants_linear else Ensemble(members)
             calibration, weights = fit_ensemble(ensemble, heads, data, lambda: Calibration.fit(ensemble, data))
             self.strategy.complete(ensemble, data)
         positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
@@ -73,9 +75,18 @@ class Method:
             positivity,
             horizon,
             data.trainer.history,
+            relevance=relevance,
             heads=heads,
             weights=weights,
         )
+
+
+def _blended(members: Sequence[SequenceModel], relevance: Relevance, seeds: Sequence[int]) -> Ensemble:
+    """The members read every variable, and the state space models only those that matter."""
+    layout, variables = relevance.layout, relevance.ranked
+    columns = [slot.column for slot in layout.slots if slot.variable in variables]
+    nonlinear = [NonlinearStateSpace(layout, seed, columns) for seed in seeds[1:]]
+    return Ensemble(members, nonlinear, linear_model_for(layout, variables))
 
 
 def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -> tuple[Cohort, Scaling]:

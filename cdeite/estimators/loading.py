@@ -11,12 +11,14 @@ import torch
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity
+from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.migrations import migrate
 from cdeite.estimators.saving import FORMAT, digest
 from cdeite.models.chart import Chart
 from cdeite.models.ensemble import Ensemble
+from cdeite.models.nonlinear import NonlinearStateSpace
 from cdeite.models.state_regression import StateRegression
 from cdeite.models.state_space import LinearStateSpace
 from cdeite.models.treatment import UsualCare
@@ -55,7 +57,8 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
     with Seeded(0):
         members = [method.encoder.restore(layout, method.solver, one["seed"], one["shape"]) for one in saved["members"]]
         members = [method.member(member, torch.device(device)) for member in members]
-        ensemble = Ensemble(members, saved["linear"] and LinearStateSpace(layout, saved["linear"]))
+        nonlinear = [NonlinearStateSpace(layout, **shape) for shape in saved["nonlinear"]]
+        ensemble = Ensemble(members, nonlinear, saved["linear"] and LinearStateSpace(layout, saved["linear"]))
         ensemble.regression = StateRegression(layout, saved["events"], rebuild(saved["likelihoods"]))
         ensemble.chart = saved["chart"] and Chart(layout, **saved["chart"])
         ensemble.care = saved["care"] and UsualCare(layout, method.solver, **saved["care"])
@@ -68,7 +71,10 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
         ) from None
     diagnostics = Calibration(arrays["calibration"]), Positivity.from_arrays(section("support."), scaling, horizon)
     history = pd.DataFrame(saved["history"])
-    model._fitted = Fitted(method.strategy, ensemble.eval(), *diagnostics, horizon, history, unstated=saved["unstated"])
+    relevance = Relevance(layout, arrays["relevance"]) if "relevance" in arrays else None
+    model._fitted = Fitted(
+        method.strategy, ensemble.eval(), *diagnostics, horizon, history, unstated=saved["unstated"], relevance=relevance
+    )
     return model
 
 

@@ -60,6 +60,7 @@ def _description(old: Saved, layout: Layout) -> Saved:
         "unstated": old.get("unstated", []),
         "history": {column: [] for column in HISTORY},
         "members": [{"seed": shape.pop("seed"), "shape": shape} for shape in shapes],
+        "nonlinear": [],
         "linear": old.get("linear"),
         "events": chart.pop("events", []),
         "likelihoods": describe(dict.fromkeys(binary, Bernoulli())),
@@ -94,7 +95,8 @@ def _arrays(old: Arrays, layout: Layout, has_regression: bool) -> Arrays:
         arrays[name] = array
     # The baselines and INSITE had no model of visits and no linear model.
     blank = {f"ensemble.visits.{name}": part.numpy() for name, part in Visits(layout.readings).state_dict().items()}
-    blank["ensemble.linear_share"] = np.zeros(layout.outcomes)
+    linear = arrays.pop("ensemble.linear_share", np.zeros(layout.outcomes))
+    arrays["ensemble.shares"] = np.stack([1 - linear, 0 * linear, linear])
     if not has_regression:
         empty = StateRegression(layout, [], {}).state_dict()
         arrays |= {f"ensemble.regression.{name}": part.numpy() for name, part in empty.items()}

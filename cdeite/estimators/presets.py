@@ -283,7 +283,8 @@ class INSITE(Preset):
     def coefficients(self, cohort: Cohort, *, at: Any = None) -> pd.DataFrame:
         """Each subject's own coefficients from its history up to `at`: a row each, with `population`'s labels."""
         decision = self.fitted.decide(cohort, at)
-        rows = [state.coefficients for name, state in self.fitted.states(decision).items() if name.startswith("member")]
+        states = self.fitted.states(decision)
+        rows = [state.coefficients for name, state in states.items() if name.startswith("networks")]
         table = self._systems[0].labelled(torch.stack(rows).mean(0))
         return table.set_axis(pd.Index(decision.cohort.subjects, name="subject"))
 

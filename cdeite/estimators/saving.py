@@ -25,6 +25,7 @@ def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
         "unstated": fitted.unstated,
         "history": fitted.history.to_dict("list"),
         "members": [{"seed": member.seed, "shape": member.shape} for member in ensemble.members],
+        "nonlinear": [{"seed": model.seed, "columns": model.columns} for model in ensemble.nonlinear],
         "linear": ensemble.linear and ensemble.linear.columns,
         "events": fitted.events,
         "likelihoods": describe(ensemble.regression.likelihoods),
@@ -32,6 +33,7 @@ def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
         "care": ensemble.care and ensemble.care.shape,
     }
     arrays = {"calibration": fitted.calibration.ratios}
+    arrays |= {"relevance": fitted.relevance.scores} if fitted.relevance else {}
     arrays |= {f"support.{name}": array for name, array in fitted.positivity.arrays().items()}
     arrays |= {f"ensemble.{name}": tensor.cpu().numpy() for name, tensor in ensemble.state_dict().items()}
     text = json.dumps(description, default=lambda number: number.item())

@@ -44,12 +44,14 @@ class SequenceModel(nn.Module, ABC):
     label = "outcome"  # Its name in `history_`.
     pace: ClassVar[float] = 1.0  # The share of the learning rate that suits it.
     epochs: float = EPOCHS  # What suits it on a cohort of middling size.
+    resampling: ClassVar[float] = 1.0  # How far its persons' weights go from equal towards a bootstrap's.
 
     def __init__(self, layout: Layout, hidden: int, seed: int) -> None:
         super().__init__()
         self.layout, self.hidden, self.seed = layout, hidden, seed
         self.shape: dict[str, Any] = {}  # What a fit chose about its form, as JSON can hold it; see `Encoder.restore`.
         self.modelled = [variable.name for variable in layout.scaling.variables]  # Those that a rule may read.
+        self.columns = list(range(layout.readings))  # The readings that `emit` means anything for.
 
     @abstractmethod
     def advance(self, state: State | None, control: Control) -> State:
@@ -105,7 +107,7 @@ class SequenceModel(nn.Module, ABC):
     def learn(self, data: TrainingData, adjustment: Adjustment, most_updates: int | None = None) -> Job:
         """Train on a Bayesian bootstrap of the persons."""
         random = np.random.default_rng(self.seed)
-        resampled = data.bootstrap(random)
+        resampled = 1 + self.resampling * (data.bootstrap(random) - 1)
 
         def run(subjects: Positions, random: np.random.Generator, progress: float) -> Batch:
             self.constrain()

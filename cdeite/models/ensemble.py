@@ -21,6 +21,8 @@ from cdeite.models.state_space import LinearStateSpace
 from cdeite.models.treatment import UsualCare
 from solvers.control import Control
 
+FAMILIES = ("networks", "nonlinear", "linear")  # The last two are state space models.
+
 States = dict[str, State]  # By the names of `Ensemble.parts`.
 
 
@@ -33,28 +35,40 @@ class Expected(NamedTuple):
 
 
 class Ensemble(nn.Module):
-    """The members, perhaps blended with a linear model, and the auxiliary models that a rollout needs."""
+    """The members, perhaps blended with state space models, and the auxiliary models that a rollout needs."""
 
-    linear_share: Float[Tensor, " outcomes"]
+    shares: Float[Tensor, "families outcomes"]
 
-    def __init__(self, members: Sequence[SequenceModel], linear: LinearStateSpace | None = None) -> None:
+    def __init__(
+        self,
+        members: Sequence[SequenceModel],
+        nonlinear: Sequence[SequenceModel] = (),
+        linear: LinearStateSpace | None = None,
+    ) -> None:
         super().__init__()
-        self.members, self.networks = list(members), nn.ModuleList(members)
+        self.members, self.networks, self.nonlinear = list(members), nn.ModuleList(members), list(nonlinear)
         self.layout, self.linear, self.visits = members[0].layout, linear, Visits(members[0].layout.readings)
+        self.state_spaces = nn.ModuleList(nonlinear)
         self.regression = StateRegression(self.layout, [], {})
         self.chart: Chart | None = None
         self.care: UsualCare | None = None
-        self.register_buffer("linear_share", torch.zeros(self.layout.outcomes, dtype=torch.float64))
+        self.register_buffer("shares", torch.eye(len(FAMILIES), 1, dtype=torch.float64).repeat(1, self.layout.outcomes))
 
     @property
     def device(self) -> torch.device:
         return next(chain(self.networks.parameters(), self.networks.buffers())).device
 
     @property
+    def families(self) -> dict[str, Sequence[SequenceModel]]:
+        """Those that it has, in the order of `shares`."""
+        return {name: models for name, models in self._all_families.items() if models}
+
+    @property
     def parts(self) -> dict[str, Any]:
         """Everything that follows a record, and so has a state."""
-        others = {"linear": self.linear, "chart": self.chart, "care": self.care}
-        return self._by_name | {name: part for name, part in others.items() if part is not None}
+        models = {f"{family} {n}": model for family, each in self.families.items() for n, model in enumerate(each)}
+        others = {"chart": self.chart, "care": self.care}
+        return models | {name: part for name, part in others.items() if part is not None}
 
     @property
     def likelihoods(self) -> list[Likelihood]:
@@ -70,19 +84,18 @@ class Ensemble(nn.Module):
 
     def without_draws(self, states: States) -> States:
         """The states that `emit` needs. Only `forecast` reads the linear model's posterior draws."""
-        return states | ({"linear": self.linear.without_draws(states["linear"])} if self.linear else {})
+        return states | ({"linear 0": self.linear.without_draws(states["linear 0"])} if self.linear else {})
 
     @torch.no_grad()
     def emit(self, states: States, static: Float[Tensor, "lanes static"]) -> Expected:
-        emitted = [member.emit(states[name], static).cpu() for name, member in self._by_name.items()]
-        shares = np.full((len(emitted), self.layout.readings), 1 / len(emitted))
-        if self.linear:  # Shares are learned for the outcomes only, and its covariates take their mean.
-            share, learned = np.zeros(self.layout.readings), self.linear_share.numpy()
-            share[self.linear.columns], share[: len(learned)] = learned.mean(), learned
-            emitted, shares = (
-                [*emitted, self.linear.emit(states["linear"], static)],
-                np.vstack([shares * (1 - share), share]),
-            )
+        emitted, weights = [], []
+        for share, (family, models) in zip(self.shares.numpy(), self._all_families.items(), strict=True):
+            for n, model in enumerate(models):
+                # Shares are learned for the outcomes only. A covariate takes their mean, among those that model it.
+                weights.append(weight := np.zeros(self.layout.readings))
+                weight[model.columns], weight[: len(share)] = share.mean() / len(models), share / len(models)
+                emitted.append(model.emit(states[f"{family} {n}"], static).cpu())
+        shares = np.array(weights) / np.sum(weights, 0)
         mean, log_scale = torch.stack(emitted).unbind(-1)
         variances = torch.exp(2 * log_scale.clamp(*LOG_SCALES)).numpy()
         centre, variance = mixture_moments(shares[:, None], mean.numpy(), variances)
@@ -93,15 +106,22 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
     def forecast(self, states: States, future: Future) -> Forecast:
-        parts = [member.forecast(states[name], future) for name, member in self._by_name.items()]
-        # The mean of bootstrap replicates errs by their variance, plus that variance over their count.
-        inflation, share = (len(parts) + 1) / max(len(parts) - 1, 1), self.linear_share.numpy()
-        pooled = Forecast.mixture(parts, np.full((len(parts), len(share)), 1 / len(parts)), inflation)
-        if self.linear:
-            linear = self.linear.forecast(states["linear"], future)
-            pooled = Forecast.mixture([pooled, linear], np.stack([1 - share, share]))
-        return Forecast(*(part.take(future.first_alike, -3) for part in pooled))
+        pooled, shares = [], []
+        for share, (family, models) in zip(self.shares.numpy(), self._all_families.items(), strict=True):
+            if parts := [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)]:
+                pooled.append(_pool(parts))
+                shares.append(share)
+        blend = Forecast.mixture(pooled, np.stack(shares)) if len(pooled) > 1 else pooled[0]
+        return Forecast(*(part.take(future.first_alike, -3) for part in blend))
 
     @property
-    def _by_name(self) -> dict[str, SequenceModel]:
-        return {f"member {index}": member for index, member in enumerate(self.members)}
+    def _all_families(self) -> dict[str, Sequence[SequenceModel]]:
+        return dict(zip(FAMILIES, (self.members, self.nonlinear, [self.linear] if self.linear else []), strict=True))
+
+
+def _pool(parts: Sequence[Forecast]) -> Forecast:
+    """The mean of bootstrap replicates errs by their variance, plus that variance over their count."""
+    if len(parts) == 1:
+        return parts[0]
+    weights = np.full((len(parts), parts[0].mean.shape[-1]), 1 / len(parts))
+    return Forecast.mixture(parts, weights, (len(parts) + 1) / (len(parts) - 1))

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from cdeite.models.state import take
-from solvers.control import Control
+from irregular_data.layout import Layout
+from solvers.control import TIME, Control
 from solvers.linear import scan
+from solvers.schedule import Kind
 
 CHAINS = 3  # Per source: a fast one, a middling one and a slow one.
 BOLUS_KNEE = 0.3  # A bolus fills a chain faster than this to about 1, and a slower one as a rate would.
@@ -41,17 +43,28 @@ class Levels(NamedTuple):
         )
 
 
-def follow(
-    kinetics: Kinetics,
-    start: Levels,
-    control: Control,
-    given: Float[Tensor, "steps sources"],
-    bolus: Bool[Tensor, " sources"],
-) -> Levels:
-    """The levels at each of the control's knots. Over a step, the second compartment sees the first's exact average."""
-    entry = torch.where(bolus[:, None], kinetics.first_rate / (kinetics.first_rate + BOLUS_KNEE), kinetics.first_rate)
-    each, duration = take(kinetics, control.lane), control.durations.float()[:, None, None]
-    added = given[..., None] * entry.index_select(0, control.lane)
+class Sources:
+    """What has kinetics: time itself, each bolus, and each held input."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.pulses = [TIME, *(slot.column for slot in layout.slots if slot.kind == Kind.DOSE)]
+        self.is_bolus = torch.tensor([False] + [True] * (len(self.pulses) - 1) + [False] * layout.inputs)
+
+    def __len__(self) -> int:
+        return len(self.is_bolus)
+
+    def follow(self, kinetics: Kinetics, start: Levels, control: Control) -> Levels:
+        """The levels at each of the control's knots. The kinetics have a row for each lane, or one for all."""
+        pulses = control.moves.dense(control.channels)[:, self.pulses]
+        given, rate = torch.cat([pulses, control.inputs * pulses[:, :1]], 1), kinetics.first_rate
+        entry = torch.where(self.is_bolus[:, None], rate / (rate + BOLUS_KNEE), rate)
+        each, entry = (kinetics, entry) if len(rate) == 1 else take((kinetics, entry), control.lane)
+        return _through_chains(each, start, control, given[..., None] * entry)
+
+
+def _through_chains(each: Kinetics, start: Levels, control: Control, added: Rows) -> Levels:
+    """Over a step, the second compartment sees the first's exact average."""
+    duration = control.durations.float()[:, None, None]
 
     def compartment(start: Rows, keep: Rows, add: Rows) -> tuple[Rows, Rows]:
         before = scan(control.offsets, start.flatten(1), keep.flatten(1), add.flatten(1)).view(keep.shape)

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from cdeite.likelihoods.gaussian import expectation
 from cdeite.models.base import Emission, SequenceModel
 from cdeite.models.forecast import Forecast, Future
-from cdeite.models.kinetics import CHAINS, Kinetics, Levels, follow
+from cdeite.models.kinetics import CHAINS, Kinetics, Levels, Sources
 from cdeite.models.state import State, map_state, take
 from irregular_data.layout import Layout
-from solvers.control import TIME, Control, offsets_of
+from solvers.control import Control, offsets_of
 from solvers.linear import STATES, kalman
 from solvers.schedule import Kind
 
@@ -121,8 +121,7 @@ class LinearStateSpace(SequenceModel):
         self.variable_of = torch.full((layout.readings,), -1).index_put(
             (torch.tensor(columns),), torch.arange(len(columns))
         )
-        self.pulses = [TIME, *(slot.column for slot in layout.slots if slot.kind == Kind.DOSE)]
-        self.bolus = torch.tensor([False] + [True] * (len(self.pulses) - 1) + [False] * layout.inputs)
+        self.sources = Sources(layout)
 
     def filter(
         self, control: Control, points: Tensor | None = None, state: KalmanState | None = None, lead: int = 0
@@ -137,7 +136,7 @@ class LinearStateSpace(SequenceModel):
             empty, spread = torch.zeros_like(parameters.kinetics.first_rate), parameters.raw["first_spread"].exp()
             covariance = stationary * spread[:, :, None] * spread[:, None]
             state = KalmanState(Levels(empty, empty), parameters.first_mean, covariance)
-        levels = self._follow(parameters.kinetics, state.levels, control)
+        levels = self.sources.follow(parameters.kinetics, state.levels, control)
         variables = self.variable_of[control.readings.channel]
         used = (variables >= 0).nonzero()[:, 0]
         if lead:
@@ -171,6 +170,15 @@ class LinearStateSpace(SequenceModel):
         final = self.filter(control.repeat(len(points)), points, state and map_state(_by_point, state))[2]
         return map_state(lambda part: part.unflatten(0, (len(points), -1)).transpose(0, 1), final)
 
+    def predictions(self, control: Control) -> Float[Tensor, "readings 2"]:
+        """Of the outcomes alone."""
+        predicted = torch.zeros(len(control.readings), 2)
+        for outcome in range(self.layout.outcomes):
+            used, expected, _ = self.filter(control, lead=outcome)
+            own = control.readings.channel[used] == outcome
+            predicted[used[own]] = expected[own]
+        return predicted
+
     def without_draws(self, state: State) -> State:
         """The state under the fitted parameters alone, which is much quicker to advance."""
         return map_state(lambda part: part[:, :1], state)
@@ -196,9 +204,9 @@ class LinearStateSpace(SequenceModel):
         parameters = Parameters(self.shapes, self.points, control.static)
         lane = torch.arange(len(control)).repeat_interleave(queries)
         taken = control.taken(lane, after, before=True)
-        knots = take(self._follow(parameters.kinetics, start, control), control.knot(lane, taken))
+        knots = take(self.sources.follow(parameters.kinetics, start, control), control.knot(lane, taken))
         branch = control.branch(lane, taken, after)
-        levels = self._follow(take(parameters.kinetics, lane), knots, branch)
+        levels = self.sources.follow(take(parameters.kinetics, lane), knots, branch)
         levels = take(levels, branch.last_knot)
 
         keep = torch.exp(-parameters.rate[lane] * after.float()[:, None])
@@ -217,10 +225,6 @@ class LinearStateSpace(SequenceModel):
         means, scale = expectation(self.layout, centre, variance), NUDGE * np.sqrt(POSTERIOR_DRAWS)
         uncertainty = (((centre[1:] - centre[0]) / scale) ** 2).sum(0)
         return Forecast(means[0], centre[0], variance + uncertainty, (means[1:] - means[0]) / scale)
-
-    def _follow(self, kinetics: Kinetics, start: Levels, control: Control) -> Levels:
-        pulses = control.moves.dense(control.channels)[:, self.pulses]
-        return follow(kinetics, start, control, torch.cat([pulses, control.inputs * pulses[:, :1]], 1), self.bolus)
 
 
 def _by_point(part: Float[Tensor, "lanes points *rest"]) -> Float[Tensor, " points*lanes *rest"]:

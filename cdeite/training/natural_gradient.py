@@ -1,6 +1,6 @@
 """Fit the linear state space model by natural gradients, and approximate its posterior by Laplace's method."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from cdeite.likelihoods.gaussian import reading_loss
 from cdeite.models.state_space import NUDGE, POSTERIOR_DRAWS, LinearStateSpace
 from irregular_data.layout import Layout
 from solvers.control import Control
-from solvers.schedule import Kind
 
 MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the number of parameters.
 LONGEST = 2000  # Steps of a record that the fit reads.
@@ -21,13 +20,12 @@ STRIDES, DISTANCE = (0.3, 1.0), 33.0
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
-def linear_model_for(layout: Layout, control: Control, covariates: int = MOST_VARIABLES) -> LinearStateSpace | None:
-    """A model of the outcomes and the most measured numeric covariates, or None if even the outcomes are too many."""
-    counts = control.readings.channel.bincount(minlength=layout.readings)
-    numeric = [slot.column for slot in layout.slots if slot.kind == Kind.READING and slot.level < 0]
-    ranked = sorted(numeric[layout.outcomes :], key=lambda column: -counts[column])[:covariates]
-    for count in range(min(len(ranked), max(MOST_VARIABLES - layout.outcomes, 0)), -1, -1):
-        model = LinearStateSpace(layout, [*range(layout.outcomes), *sorted(ranked[:count])])
+def linear_model_for(layout: Layout, variables: Sequence[int]) -> LinearStateSpace | None:
+    """A model of as many of these as it can take, the outcomes first, or None if even those are too many."""
+    # A category's first level follows from its others.
+    ranked = [slot.column for variable in variables for slot in layout.slots if slot.variable == variable and slot.level]
+    for count in range(min(len(ranked), max(MOST_VARIABLES, layout.outcomes)), layout.outcomes - 1, -1):
+        model = LinearStateSpace(layout, sorted(ranked[:count]))
         if model.points.shape[1] <= MOST_PARAMETERS:
             return model
     return None

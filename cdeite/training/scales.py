@@ -55,7 +55,7 @@ def _choose_scaling(data: TrainingData, steps: int) -> Scaling:
     rivals = [_on(scaling, replace(data, cohort=data.cohort.take(sample))) for scaling in (plain, logged)]
     fits, everyone = [], np.arange(len(sample))
     for rival in rivals:
-        if (model := linear_model_for(rival.layout, rival.select(everyone), covariates=0)) is None:
+        if (model := linear_model_for(rival.layout, range(outcomes))) is None:
             return default
         fits.append(LinearFit(model, rival.select, data.mean_events, data.seed))
     data.trainer.run([fit.descend(everyone, steps) for fit in fits], "Choosing scales", torch.device("cpu"))

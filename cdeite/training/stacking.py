@@ -1,0 +1,48 @@
+"""Each family's share of an ensemble, from its errors on held-out next measurements."""
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from scipy.special import softmax
+
+from cdeite.likelihoods.gaussian import TAIL
+from cdeite.models.data import TrainingData
+from cdeite.models.ensemble import FAMILIES, Ensemble
+
+# Dirichlet's. Where data are too few to tell the families apart, they are also too few for the more flexible ones.
+PRIOR = np.array([1.0, 2.0, 3.0])
+STEPS = 200  # Of the grid over the shares.
+
+
+@torch.no_grad()
+def stack(ensemble: Ensemble, data: TrainingData) -> None:
+    control, families = data.select(data.validation), ensemble.families
+    person = data.persons[data.validation][control.lane[control.readings.step].numpy()]
+    expected = [torch.stack([model.predictions(control) for model in each]).mean(0) for each in families.values()]
+    mean, log_scale = torch.stack(expected, 1).double().numpy().transpose(2, 0, 1)
+    misses = (control.readings.value.numpy()[:, None] - mean) / np.exp(np.fmin.reduce(log_scale, 1))[:, None]
+    rows = [FAMILIES.index(name) for name in families]
+    for outcome in range(data.layout.outcomes):
+        own = control.readings.channel.numpy() == outcome
+        ensemble.shares[rows, outcome] = torch.from_numpy(posterior_shares(misses[own], person[own], PRIOR[rows]))
+
+
+def posterior_shares(
+    misses: Float[np.ndarray, "readings families"],
+    person: Int[np.ndarray, " readings"],
+    prior: Float[np.ndarray, " families"],
+) -> Float[np.ndarray, " families"]:
+    """The posterior mean of the blend with the least squared error. The misses are in standard deviations."""
+    misses = np.nan_to_num(misses, nan=100 * TAIL).clip(-100 * TAIL, 100 * TAIL)
+    # A reading far from every forecast counts for less. One far from only some counts fully against those.
+    misses = misses * (TAIL / np.maximum(abs(misses).min(1, keepdims=True), TAIL))
+    grid = np.indices([STEPS] * (len(prior) - 1)).reshape(len(prior) - 1, -1).T
+    grid = (grid[grid.sum(1) < STEPS] + 1 / len(prior)) / STEPS
+    grid, gaps = np.column_stack([1 - grid.sum(1), grid]), misses[:, :1] - misses[:, 1:]
+    power = gaps.T @ gaps + 1e-9 * np.eye(len(prior) - 1)
+    scores = gaps * (misses[:, 0] - gaps @ np.linalg.solve(power, gaps.T @ misses[:, 0]))[:, None]
+    by_person = np.stack([np.bincount(person, score) for score in scores.T])
+    # With few persons the clustered error can be small by chance, so the plain one is its floor.
+    dispersion = max(np.trace(np.linalg.solve(power, by_person @ by_person.T)) / len(power), 1)
+    misfit = (grid @ (misses.T @ misses) * grid).sum(1) / (2 * dispersion)
+    return softmax(np.log(grid) @ (prior - 1) - misfit) @ grid
