@@ -40,7 +40,7 @@ def study(name: str, subjects: int, seed: int) -> dict[str, float]:
         "coverage, worst plan": float(inside.min()),
         "coverage, best plan": float(inside.max()),
         "effect coverage": np.concatenate(covered).mean(),
-        "linear share": float(model.fitted.ensemble.linear_share[0]),
+        **next(iter(model.summary().attrs["shares"].values())),
         "fit, s": seconds,
     }
 

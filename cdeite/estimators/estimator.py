@@ -15,6 +15,7 @@ import torch
 import xarray as xr
 
 import cdeite
+from cdeite.diagnostics.checks import Check
 from cdeite.encoders import CDE, Encoder
 from cdeite.estimators.averages import average_effect
 from cdeite.estimators.endpoints import choose_events
@@ -345,6 +346,11 @@ class Estimator(Part):
             for name, shares in zip(table.index, ensemble.shares.T.tolist(), strict=False)
         }
         return table
+
+    @property
+    def checks_(self) -> pd.DataFrame:
+        """The fit's tests on held-out persons: `check`, `outcome`, a z-score as `figure`, `passed` and `meaning`."""
+        return pd.DataFrame(self.fitted.checks, columns=list(Check._fields))
 
     @property
     def history_(self) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.checks import Check
 from cdeite.diagnostics.positivity import Positivity, Summary, questions
 from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.results import Answer, Queries
@@ -45,6 +46,7 @@ class Fitted:
     _: KW_ONLY
     unstated: Sequence[str] = ()  # Reasons for ending follow-up that were taken for censoring by default.
     relevance: Relevance | None = None  # An older file has none.
+    checks: Sequence[Check] = ()
     # These two are about the training subjects, so a file holds neither.
     heads: Sequence[Head] = ()
     weights: pd.DataFrame | None = None
@@ -127,7 +129,7 @@ class Fitted:
         void = questions.unanswerable(decision, self.events, times)
         flags = void | questions.doubtful(decision, plans, self.unstated, times)
         scores = {reason: 1.0 - flagged for reason, flagged in flags.items()} | answer.scores
-        answer = replace(answer, scores=scores, slips=questions.too_late(decision, plans, times))
+        answer = replace(answer, scores=scores, slips=questions.too_late(decision, plans, times), checks=self.checks)
         return answer.without(reduce(np.logical_or, void.values())[:, 0])
 
     def _estimate(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.checks import Check, check_fit
 from cdeite.diagnostics.positivity import Positivity
 from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.fitted import Fitted
@@ -65,7 +66,12 @@ class Method:
                 head.prepare(data)
             relevance = Relevance.fit(data)
             ensemble = _blended(members, relevance, seeds) if self.strategy.wants_linear else Ensemble(members)
-            calibration, weights = fit_ensemble(ensemble, heads, data, lambda: Calibration.fit(ensemble, data))
+
+            def assess() -> tuple[Calibration, list[Check]]:
+                checks = check_fit(ensemble, data, relevance) if self.strategy.simulates else []
+                return Calibration.fit(ensemble, data), checks
+
+            (calibration, checks), weights = fit_ensemble(ensemble, heads, data, assess)
             self.strategy.complete(ensemble, data)
         positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
         return Fitted(
@@ -76,6 +82,8 @@ class Method:
             horizon,
             data.trainer.history,
             relevance=relevance,
+            # The filters' own forecasts are not those of an outcome that has its own likelihood.
+            checks=[check for check in checks if check.outcome not in ensemble.regression.likelihoods],
             heads=heads,
             weights=weights,
         )

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 
 from cdeite.diagnostics.calibration import Calibration
+from cdeite.diagnostics.checks import Check
 from cdeite.diagnostics.positivity import Positivity
 from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.estimator import Estimator
@@ -72,9 +73,8 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
     diagnostics = Calibration(arrays["calibration"]), Positivity.from_arrays(section("support."), scaling, horizon)
     history = pd.DataFrame(saved["history"])
     relevance = Relevance(layout, arrays["relevance"]) if "relevance" in arrays else None
-    model._fitted = Fitted(
-        method.strategy, ensemble.eval(), *diagnostics, horizon, history, unstated=saved["unstated"], relevance=relevance
-    )
+    notes = {"unstated": saved["unstated"], "relevance": relevance, "checks": [Check(*one) for one in saved["checks"]]}
+    model._fitted = Fitted(method.strategy, ensemble.eval(), *diagnostics, horizon, history, **notes)
     return model
 
 

@@ -59,6 +59,7 @@ def _description(old: Saved, layout: Layout) -> Saved:
         "horizon": options["horizon"],
         "unstated": old.get("unstated", []),
         "history": {column: [] for column in HISTORY},
+        "checks": [],
         "members": [{"seed": shape.pop("seed"), "shape": shape} for shape in shapes],
         "nonlinear": [],
         "linear": old.get("linear"),

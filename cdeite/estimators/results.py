@@ -14,6 +14,7 @@ import xarray as xr
 from jaxtyping import Bool, Float
 
 from cdeite.diagnostics.calibration import Calibration, gaussian_width
+from cdeite.diagnostics.checks import Check
 from cdeite.diagnostics.positivity import THRESHOLD
 from cdeite.likelihoods.gaussian import as_parameters, gaussians
 from cdeite.likelihoods.mixtures import LEVELS
@@ -28,6 +29,7 @@ from irregular_data.variables import dosed
 
 DIMENSIONS = ("subject", "plan", "after", "outcome")
 UNSURE = 0.5  # The standard error of a mean is a flag beyond this share of the outcome's spread in the cohort.
+FAILED = 0.4  # The support under a failed check. A worse fault in the question itself is named first.
 Table = Float[np.ndarray, "subjects plans after outcomes"]
 Queries = Float[np.ndarray, "*subjects after"]  # Times for all, or a row for each subject, padded with NaN.
 
@@ -58,6 +60,7 @@ class Answer:
     slips: dict[str, np.ndarray] = field(default_factory=dict)
     # Where the question has no answer.
     void: Bool[np.ndarray, "#subjects #after"] = field(default_factory=lambda: np.zeros((1, 1), bool))
+    checks: Sequence[Check] = ()  # Of the fit. One that failed flags its outcome.
 
     @classmethod
     def join(cls, parts: Sequence[Answer], decision: Decision, after: Queries) -> Answer:
@@ -170,6 +173,10 @@ class Answer:
         spread = self._in_units(np.maximum(centre, 0) + 0.5) - self._in_units(np.maximum(centre, 0) - 0.5)
         unsure = np.nan_to_num(1 / (1 + (self._standard_error / (UNSURE * spread)).clip(max=1e6) ** 4))
         scores = {name: score[..., None] for name, score in self.scores.items()} | {"the solve failed": 1.0 - failed}
+        for check in (check for check in self.checks if not check.passed):
+            scores[check.meaning] = np.where(
+                np.array(self.decision.cohort.names("outcome")) == check.outcome, FAILED, 1
+            )
         support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
         # What the data lack explains more than the model's uncertainty, which is named only when it stands alone.
         for index, score in enumerate(scores.values()):

@@ -24,6 +24,7 @@ def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
         "horizon": fitted.horizon,
         "unstated": fitted.unstated,
         "history": fitted.history.to_dict("list"),
+        "checks": fitted.checks,
         "members": [{"seed": member.seed, "shape": member.shape} for member in ensemble.members],
         "nonlinear": [{"seed": model.seed, "columns": model.columns} for model in ensemble.nonlinear],
         "linear": ensemble.linear and ensemble.linear.columns,

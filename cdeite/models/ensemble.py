@@ -83,18 +83,20 @@ class Ensemble(nn.Module):
         return {name: parts[name].advance(state, control) for name, state in (states or dict.fromkeys(parts)).items()}
 
     def without_draws(self, states: States) -> States:
-        """The states that `emit` needs. Only `forecast` reads the linear model's posterior draws."""
-        return states | ({"linear 0": self.linear.without_draws(states["linear 0"])} if self.linear else {})
+        """The states that `emit` needs. A rollout corrects `forecast`, so one nonlinear model serves for them all."""
+        kept = {name: state for name, state in states.items() if name == "nonlinear 0" or "nonlinear" not in name}
+        return kept | ({"linear 0": self.linear.without_draws(states["linear 0"])} if self.linear else {})
 
     @torch.no_grad()
     def emit(self, states: States, static: Float[Tensor, "lanes static"]) -> Expected:
         emitted, weights = [], []
         for share, (family, models) in zip(self.shares.numpy(), self._all_families.items(), strict=True):
-            for n, model in enumerate(models):
+            present = {name: model for n, model in enumerate(models) if (name := f"{family} {n}") in states}
+            for name, model in present.items():
                 # Shares are learned for the outcomes only. A covariate takes their mean, among those that model it.
                 weights.append(weight := np.zeros(self.layout.readings))
-                weight[model.columns], weight[: len(share)] = share.mean() / len(models), share / len(models)
-                emitted.append(model.emit(states[f"{family} {n}"], static).cpu())
+                weight[model.columns], weight[: len(share)] = share.mean() / len(present), share / len(present)
+                emitted.append(model.emit(states[name], static).cpu())
         shares = np.array(weights) / np.sum(weights, 0)
         mean, log_scale = torch.stack(emitted).unbind(-1)
         variances = torch.exp(2 * log_scale.clamp(*LOG_SCALES)).numpy()
@@ -102,6 +104,17 @@ class Ensemble(nn.Module):
         if not self.regression.size:
             return Expected(centre, variance, np.zeros((len(centre), 1, 0)))
         return Expected(centre, variance, self.regression(features(states["chart"], centre, static)))
+
+    @torch.no_grad()
+    def predictions_by_family(self, control: Control) -> Float[Tensor, "families readings 2"]:
+        """The mean and log scale that each of `families` expected of each reading. Only outcomes are sure of one."""
+        each = self.families.values()
+        return torch.stack([torch.stack([model.predictions(control) for model in models]).mean(0) for models in each])
+
+    def predictions(self, control: Control) -> Float[Tensor, "readings 2"]:
+        shares = self.shares[[FAMILIES.index(name) for name in self.families]].float()
+        outcome = control.readings.channel.clamp(max=self.layout.outcomes - 1)
+        return (shares[:, outcome, None] * self.predictions_by_family(control)).sum(0)
 
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.

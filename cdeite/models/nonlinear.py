@@ -121,13 +121,18 @@ class NonlinearStateSpace(SequenceModel):
         """With only its own readings, numbered as it does. The outcomes keep their numbers."""
         offsets, variable = control.readings.offsets, self.variable_of[control.readings.channel]
         kept = variable >= 0
-        return replace(control, readings=Sparse(offsets_of(kept.long())[offsets], variable[kept], control.readings.value[kept]))
+        return replace(
+            control, readings=Sparse(offsets_of(kept.long())[offsets], variable[kept], control.readings.value[kept])
+        )
 
     def _expect(self, state: Belief, static: Tensor, variables: int) -> Float[Tensor, "lanes variables 2"]:
         """Of a reading now of each of its first so many variables."""
         lanes, offsets, now = len(static), torch.arange(len(static) + 1), torch.zeros_like(state.age)
         channel = torch.arange(variables, dtype=torch.int32).repeat(lanes)
-        asked, inputs = Sparse(offsets * variables, channel, channel * torch.nan), torch.zeros(lanes, self.layout.inputs)
+        asked, inputs = (
+            Sparse(offsets * variables, channel, channel * torch.nan),
+            torch.zeros(lanes, self.layout.inputs),
+        )
         control = Control(offsets, now, now, Sparse.empty(lanes, static), asked, inputs, static, offsets[1:].numpy(), 1)
         features = self._features(state.levels, state.age, static)
         moments = self._absorb(state.moments, features.repeat(2, 1), control, offsets[:0])[0]
@@ -141,14 +146,18 @@ class NonlinearStateSpace(SequenceModel):
         lane = torch.cat([torch.arange(len(control)), control.lane])
         levels = self.sources.follow(self._kinetics, state.levels, control)
         age = control.knots + (state.age - control.start)[lane]
-        expected, moments = self._absorb(state.moments, self._features(levels, age, control.static[lane]), control, knots)
+        expected, moments = self._absorb(
+            state.moments, self._features(levels, age, control.static[lane]), control, knots
+        )
         return expected, Belief(take(levels, knots), moments, age[knots])
 
     def _start(self, static: Float[Tensor, "lanes static"]) -> Belief:
         empty = torch.zeros(len(static), len(self.sources), CHAINS)
         covariance = (2 * self.first_spread).exp().diag().expand(len(static), -1, -1)
         mean = torch.addmm(self.first_mean[0], static, self.first_mean[1:])
-        return Belief(Levels(empty, empty), torch.cat([covariance, mean[:, None]], 1), static.new_zeros(len(static)).double())
+        return Belief(
+            Levels(empty, empty), torch.cat([covariance, mean[:, None]], 1), static.new_zeros(len(static)).double()
+        )
 
     @property
     def _kinetics(self) -> Kinetics:
@@ -172,7 +181,9 @@ class NonlinearStateSpace(SequenceModel):
             drift=self.drift,
             readout=self.readout,
             response=self.response.view(-1, SKIP + 1, STATES) * RESPONSE_PACES,
-            terms=torch.cat([*map(torch.addmm, self.usual_terms.view(-1, TERMS), by_variable, self.terms * TERM_PACES)]),
+            terms=torch.cat(
+                [*map(torch.addmm, self.usual_terms.view(-1, TERMS), by_variable, self.terms * TERM_PACES)]
+            ),
         )
         moments, beliefs = filter_readings(dynamics, start, control, knots)
         return torch.stack([moments[:, 0], moments[:, 1].log() / 2], 1), beliefs

@@ -23,7 +23,9 @@ TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect 
 def linear_model_for(layout: Layout, variables: Sequence[int]) -> LinearStateSpace | None:
     """A model of as many of these as it can take, the outcomes first, or None if even those are too many."""
     # A category's first level follows from its others.
-    ranked = [slot.column for variable in variables for slot in layout.slots if slot.variable == variable and slot.level]
+    ranked = [
+        slot.column for variable in variables for slot in layout.slots if slot.variable == variable and slot.level
+    ]
     for count in range(min(len(ranked), max(MOST_VARIABLES, layout.outcomes)), layout.outcomes - 1, -1):
         model = LinearStateSpace(layout, sorted(ranked[:count]))
         if model.points.shape[1] <= MOST_PARAMETERS:

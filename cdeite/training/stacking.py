@@ -14,12 +14,10 @@ PRIOR = np.array([1.0, 2.0, 3.0])
 STEPS = 200  # Of the grid over the shares.
 
 
-@torch.no_grad()
 def stack(ensemble: Ensemble, data: TrainingData) -> None:
     control, families = data.select(data.validation), ensemble.families
     person = data.persons[data.validation][control.lane[control.readings.step].numpy()]
-    expected = [torch.stack([model.predictions(control) for model in each]).mean(0) for each in families.values()]
-    mean, log_scale = torch.stack(expected, 1).double().numpy().transpose(2, 0, 1)
+    mean, log_scale = ensemble.predictions_by_family(control).double().numpy().T
     misses = (control.readings.value.numpy()[:, None] - mean) / np.exp(np.fmin.reduce(log_scale, 1))[:, None]
     rows = [FAMILIES.index(name) for name in families]
     for outcome in range(data.layout.outcomes):

@@ -45,7 +45,9 @@ def filter_readings(
     """
     (kept, place), readings = knots.unique(return_inverse=True), control.readings
     slot = torch.full((len(control) + control.steps,), -1).index_put((kept,), torch.arange(len(kept)))
-    own = torch.empty(len(readings), dtype=torch.int64).index_put((readings.by_channel[1],), torch.arange(len(readings)))
+    own = torch.empty(len(readings), dtype=torch.int64).index_put(
+        (readings.by_channel[1],), torch.arange(len(readings))
+    )
     records = arrays(control.offsets, readings.offsets, readings.channel.long(), readings.value, own, slot)
     relax, drive, drift, readout, *rest = dynamics
     drift, readout = torch.stack([drift, drift.mT], 1).flatten(0, 1), torch.stack([readout, readout.mT], 1)
@@ -81,7 +83,9 @@ def _keep(beliefs: Array, place: int, belief: Array) -> None:
 
 
 @entry
-def _forward(records: Any, dynamics: Any, tape: Array, start: Array, moments: Array, beliefs: Array, work: Array) -> None:
+def _forward(
+    records: Any, dynamics: Any, tape: Array, start: Array, moments: Array, beliefs: Array, work: Array
+) -> None:
     """The tape holds the belief before each step and each reading, in the order that they happen."""
     (offsets, firsts, variable, value, own, slot), (relax, drive, drift, readout, response, terms) = records, dynamics
     belief = work[WORK]

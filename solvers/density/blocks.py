@@ -42,7 +42,12 @@ def add_product(out: Array, keep: float, left: Array, right: Array) -> None:
         a, b, c, d = left[i, 0] * first, left[i + 1, 0] * first, left[i + 2, 0] * first, left[i + 3, 0] * first
         for k in range(1, STATES):
             own = row(right, k)
-            a, b, c, d = a + left[i, k] * own, b + left[i + 1, k] * own, c + left[i + 2, k] * own, d + left[i + 3, k] * own
+            a, b, c, d = (
+                a + left[i, k] * own,
+                b + left[i + 1, k] * own,
+                c + left[i + 2, k] * own,
+                d + left[i + 3, k] * own,
+            )
         if keep:
             a, b, c, d = a + row(out, i), b + row(out, i + 1), c + row(out, i + 2), d + row(out, i + 3)
         put(out, i, a)

@@ -144,7 +144,9 @@ def _clipped(miss: float, variance: float) -> tuple[float, float]:
 
 
 @kernel
-def absorb(readout: Array, response: Array, terms: Array, value: float, belief: Array, work: Array) -> tuple[float, float]:
+def absorb(
+    readout: Array, response: Array, terms: Array, value: float, belief: Array, work: Array
+) -> tuple[float, float]:
     """Kalman's update, unless the value is NaN. Returns the mean and variance that were expected.
 
     The belief also answers the squared z-score, which lets it follow a sudden jump. The mean's answer averages 0.
