@@ -52,7 +52,7 @@ def check_fit(ensemble: Ensemble, data: TrainingData, relevance: Relevance) -> l
     record[:, 1:] -= record[:, 1:].mean(0)
     known = ["the time, the static features or the doses"] * baseline.shape[1]
     known += [f"earlier values of {names[variable]}" for variable in owner.repeat(SUMMARIES)]
-    selected = torch.cat([baseline, summaries[:, np.isin(owner, relevance.ranked)].flatten(1)], 1)
+    selected = torch.cat([baseline, summaries[:, torch.tensor(np.isin(owner, relevance.ranked))].flatten(1)], 1)
     kinds = {
         "record": (record, known, "its errors in {} can be foretold from {}, so it has more to learn"),
         "doses": (
