@@ -74,7 +74,9 @@ def to_xarray(cohort: CohortData) -> xr.Dataset:
         coords["follow_up_reason"] = ("subject", cohort.followed["reason"].fillna("").to_numpy(object))
     data: dict[str, Any] = {}
     for index, variable in enumerate(cohort.variables):
-        attrs = {"role": variable.role, "kind": variable.kind} | ({"units": variable.unit} if variable.unit else {})
+        attrs: dict[str, Any] = {"role": variable.role, "kind": variable.kind}
+        attrs |= {"units": variable.unit} if variable.unit else {}
+        attrs |= {"bounds": list(variable.bounds)} if variable.bounds else {}
         data[variable.name] = (dims, _values(variable, padded(cohort.value, cohort.variable == index)), attrs)
     for name, column in cohort.static.items():
         kind = "category" if isinstance(column.dtype, pd.CategoricalDtype) else "auto"

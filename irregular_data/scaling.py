@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from irregular_data.alignment import renamed, renumbered
+from irregular_data.bounds import OPEN, evident_bounds
 from irregular_data.clock import SECONDS
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
@@ -134,12 +135,14 @@ class Scaling:
     time_unit: str
     time_scale: float  # The model's unit of time, in `time_unit`: the usual gap between outcomes.
     rules: dict[str, Any] = field(default_factory=dict, hash=False)  # How the cohort was read: its `Cohort.rules`.
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict, hash=False)  # Declared, or else evident.
 
     @classmethod
     def of(cls, cohort: Cohort, undeclared: str = "auto", horizon: float = 0.0) -> Scaling:
         """`undeclared` is the kind of each outcome whose kind is "auto"."""
         sample = cohort.take(np.arange(0, len(cohort), 1 + len(cohort.time) // SAMPLE_EVENTS))
         owner, scales, gaps = sample.owner, [], []
+        bounds = {variable.name: variable.bounds for variable in cohort.variables if variable.bounds}
         for index, variable in enumerate(cohort.variables):
             _require_few(variable.name, variable.categories, "covariates")
             rows = np.flatnonzero(sample.variable == index)
@@ -147,11 +150,13 @@ class Scaling:
             scales.append(_scale(replace(variable, kind=kind), sample.value[rows], owner[rows], sample.persons))
             if variable.role == "outcome":
                 gaps.append(np.diff(sample.time[rows])[np.diff(owner[rows]) == 0])
+                if variable.kind in ("auto", "positive") and not variable.bounds:
+                    bounds[variable.name] = evident_bounds(sample.value[rows], owner[rows], sample.persons)
         gaps.append(np.diff(sample.time)[np.diff(owner) == 0])
         usual = [_usual_gap(gap[gap > 0], horizon) for gap in gaps if (gap > 0).any()]
         static = tuple(_static(str(name), column, cohort.persons) for name, column in cohort.static.items())
         time_scale = float(min(usual[:-1] or usual or [1.0]))
-        return cls(cohort.variables, tuple(scales), static, cohort.time_unit, time_scale, cohort.rules)
+        return cls(cohort.variables, tuple(scales), static, cohort.time_unit, time_scale, cohort.rules, bounds)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Scaling:
@@ -162,11 +167,17 @@ class Scaling:
             for part in saved["static"]
         )
         scales = tuple(map(Scale.from_dict, saved["scales"]))
-        return cls(variables, scales, static, saved["time_unit"], saved["time_scale"], saved.get("rules", {}))
+        bounds = {name: tuple(pair) for name, pair in saved.get("bounds", {}).items()}
+        return cls(variables, scales, static, saved["time_unit"], saved["time_scale"], saved.get("rules", {}), bounds)
 
     @cached_property
     def positions(self) -> dict[str, int]:
         return {variable.name: index for index, variable in enumerate(self.variables)}
+
+    @cached_property
+    def limits(self) -> Float[np.ndarray, "2 variables"]:
+        """The least and the greatest possible value of each variable."""
+        return np.transpose([self.bounds.get(variable.name, OPEN) for variable in self.variables])
 
     def convert(self, duration: float, time_unit: str) -> float:
         """A duration in the training cohort's unit, in this one."""

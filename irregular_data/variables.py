@@ -9,8 +9,8 @@ from irregular_data.errors import require_known
 Role = Literal["outcome", "covariate", "treatment"]
 
 TREATMENT_KINDS = ("bolus", "rate", "choice")
-# "auto" is a number whose scale the model chooses: "continuous" as it is, or "positive" in logs.
-OUTCOME_KINDS = ("auto", "continuous", "positive", "binary")
+# "auto" leaves the choice to the model. "continuous" is a Gaussian as it is, and "positive" one in logs.
+OUTCOME_KINDS = ("auto", "continuous", "positive", "binary", "count", "ordinal")
 RARE = "(rare)"  # Stands for every variable, or every category, that too few persons have for a model to name it.
 
 
@@ -24,6 +24,7 @@ class Variable:
     categories: tuple[str, ...] = ()  # Sorted. A "choice" or "category" row's value indexes these.
     unit: str | None = None
     aggregates: Role | None = None  # For a mean over a subject's neighbours, the role of what it averages.
+    bounds: tuple[float, float] | None = None  # As declared. An open end is infinite.
     # The categories that `RARE` stands for in the cohort being asked about. A model never holds them.
     rare: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
@@ -32,6 +33,7 @@ class Variable:
         """The inverse of `dataclasses.asdict`, after a trip through JSON. A file may call `aggregates` "relays"."""
         fields = {"aggregates" if key == "relays" else key: value for key, value in saved.items()}
         fields["categories"] = tuple(saved["categories"])
+        fields["bounds"] = saved.get("bounds") and tuple(saved["bounds"])
         return cls(**fields)
 
     @property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Literal
@@ -15,13 +14,14 @@ from scipy.special import ndtr
 from cdeite.diagnostics.calibration import gaussian_width
 from cdeite.estimators.endpoints import RESERVED
 from cdeite.estimators.results import Answer
-from cdeite.likelihoods import Likelihood
-from cdeite.likelihoods.gaussian import Gaussian, LogNormal
+from cdeite.likelihoods.gaussian import LinearProbability
+from cdeite.models.ensemble import Ensemble
 from irregular_data.errors import DataError, require_known
 
 SCORE_DRAWS = 200  # Draws from the model's posterior.
 CORE = 0.8  # A measurement is taken to be the Gaussian that has the calibrated interval of this level.
 Scores = Float[np.ndarray, "1+draws subjects plans"]
+Draws = Float[np.ndarray, "1+draws subjects plans after"]
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,12 @@ class Aim:
         """What turns a score into a cost."""
         return 1 if self.kind in ("lowest", "nearest") else -1
 
-    def require_possible(self, likelihoods: Mapping[str, Likelihood], events: list[str]) -> None:
-        """`likelihoods` has each outcome's."""
+    def require_possible(self, ensemble: Ensemble) -> None:
+        likelihoods = dict(zip(ensemble.layout.scaling.positions, ensemble.likelihoods, strict=False))
         if self.kind == "within":
-            continuous = [name for name, one in likelihoods.items() if type(one) in (Gaussian, LogNormal)]
-            require_known("continuous outcome", self.name, continuous)
+            described = [name for name, one in likelihoods.items() if not isinstance(one, LinearProbability)]
+            require_known("outcome with a distribution", self.name, described)
+        events = ensemble.regression.events
         require_known("aim", self.name, [*likelihoods, *events, *(RESERVED if events else ())])
 
     def score(self, answer: Answer) -> Scores:
@@ -87,7 +88,7 @@ class Aim:
         outcomes = answer.decision.cohort.names("outcome")
         if self.name in outcomes:
             index = outcomes.index(self.name)
-            mean, centre, variance, deviations = (part[..., index] for part in answer.forecast)
+            mean, _, _, deviations = (part[..., index] for part in answer.forecast)
         else:
             is_event = self.name in answer.events
             own = (
@@ -99,14 +100,31 @@ class Aim:
             deviations = (np.array(draws) - mean) / np.sqrt(len(draws))
         noise = np.random.default_rng(0).normal(size=(len(deviations), SCORE_DRAWS // 2))
         values = mean + np.tensordot(np.column_stack([np.zeros(len(noise)), noise, -noise]), deviations, (0, 0))
-        if self.name not in outcomes:
-            values = values.clip(0, answer.after if self.name == "event_free_time" else 1)
-        if self.kind == "nearest":
-            values = abs(values - self.low)
         if self.kind == "within":
-            scale = answer.ensemble.layout.scaling.scales[index]
-            width = answer.width(CORE)[..., index] / gaussian_width(CORE)
-            centres, spread = centre + scale.apply(values) - scale.apply(mean), width * np.sqrt(variance)
-            low = scale.apply(np.array(self.low)) if scale.shift is None or self.low > 0 else -np.inf
-            values = ndtr((scale.apply(np.array(self.high)) - centres) / spread) - ndtr((low - centres) / spread)
-        return values.mean(-1)
+            share = self._share_of_quantiles if index in answer.ensemble.regression.outcomes else self._gaussian_share
+            return share(answer, index, values).mean(-1)
+        if self.name in outcomes:
+            values = values.clip(*answer.ensemble.layout.scaling.limits[:, index])
+        else:
+            values = values.clip(0, answer.after if self.name == "event_free_time" else 1)
+        return (abs(values - self.low) if self.kind == "nearest" else values).mean(-1)
+
+    def _gaussian_share(self, answer: Answer, index: int, means: Draws) -> Draws:
+        scaling, (mean, centre, variance, _) = answer.ensemble.layout.scaling, (p[..., index] for p in answer.forecast)
+        scale, (least, most) = scaling.scales[index], scaling.limits[:, index]
+        width = answer.width(CORE)[..., index] / gaussian_width(CORE)
+        centres, spread = centre + scale.apply(means) - scale.apply(mean), width * np.sqrt(variance)
+        # What the Gaussian puts past a bound is measured at that bound.
+        least = least if scale.shift is None else max(least, 0)
+        low = -np.inf if self.low <= least else scale.apply(np.array(self.low))
+        high = np.inf if self.high >= most else scale.apply(np.array(self.high))
+        is_possible = self.low <= most and self.high >= least
+        return is_possible * (ndtr((high - centres) / spread) - ndtr((low - centres) / spread))
+
+    def _share_of_quantiles(self, answer: Answer, index: int, means: Draws) -> Draws:
+        """A draw tilts the distribution towards its own mean, which to first order is a regression on the value."""
+        quantiles = answer.extras["quantiles"][..., list(answer.ensemble.regression.outcomes).index(index), :]
+        quantiles = quantiles.clip(*answer.ensemble.layout.scaling.limits[:, index])
+        inside, centred = (self.low <= quantiles) & (quantiles <= self.high), quantiles - quantiles.mean(-1)[..., None]
+        slope = (inside * centred).mean(-1) / np.maximum(quantiles.var(-1), 1e-300)
+        return (inside.mean(-1) + slope * (means - means[0])).clip(0, 1)

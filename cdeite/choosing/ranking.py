@@ -177,7 +177,7 @@ def _require_sound(fitted: Fitted, aim: Aim, limits: Limits) -> None:
             f"Give aim=Aim.lowest('volume') and limits={{'chemo': 5}} or the like; got {aim!r}, {limits!r}."
         )
     events = fitted.events
-    aim.require_possible(dict(zip(fitted.scaling.positions, fitted.ensemble.likelihoods, strict=False)), events)
+    aim.require_possible(fitted.ensemble)
     for name, most in limits.items():
         require_known("treatment or event to limit", name, [*dosed(fitted.scaling.variables), *events])
         require_between(0, 1 if name in events else math.inf, **{name: most})

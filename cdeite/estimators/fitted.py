@@ -15,7 +15,6 @@ from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.positivity import Positivity, Summary, questions
 from cdeite.estimators.results import Answer, Queries
 from cdeite.heads import Head
-from cdeite.likelihoods.base import require_admissible
 from cdeite.models.data import chunks
 from cdeite.models.ensemble import Ensemble, States
 from cdeite.models.state import take
@@ -107,8 +106,6 @@ class Fitted:
         summary: Summary | None = None,
     ) -> Answer:
         """A stream gives `encode` and `summary`, since its decision holds only the end of each record."""
-        if likelihoods := self.ensemble.regression.likelihoods:
-            require_admissible(decision.history, likelihoods)
         doses = sum(decision.sizes(plan, np.nanmax(after)) for plan in plans.values())
         work = np.maximum((decision.cohort.counts + doses) / CHUNK_EVENTS, (after.ndim - 1) * after.shape[-1] / POOLED)
         parts = []

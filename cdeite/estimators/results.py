@@ -210,6 +210,7 @@ class Answer:
         return self._feasible(self.forecast.mean)
 
     def _feasible(self, values: Float[np.ndarray, "*rows outcomes"]) -> Float[np.ndarray, "*rows outcomes"]:
+        values = values.clip(*self.ensemble.layout.scaling.limits[:, : values.shape[-1]])
         return values.clip(*np.transpose([likelihood.bounds for likelihood in self.ensemble.likelihoods]))
 
     def _doses(self, plan: Plan) -> list[tuple[float, str, float | str]]:

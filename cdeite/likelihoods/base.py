@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Mapping
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -29,14 +28,16 @@ class Likelihood(Part, ABC):
 
     Attributes:
         size: The number of parameters. Each may be any real number.
+        shared: How many of the last parameters are the same in every state, as a dispersion may be.
         bounds: The least and the greatest possible value.
 
     Example:
         >>> chosen = cdeite.GCDE(horizon=6, likelihoods={"oliguria": cdeite.likelihoods.Bernoulli()})
     """
 
-    size: ClassVar[int] = 1
-    bounds: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    size: int = 1
+    shared: int = 0
+    bounds: tuple[float, float] = (-math.inf, math.inf)
 
     @abstractmethod
     def log_prob(self, parameters: Float[Tensor, "*rows size"], value: Tensor) -> Float[Tensor, "*rows"]:

@@ -51,7 +51,6 @@ def e_value(ratio: float) -> float:
 def sensitivity(backtest: Backtest, contrasts: Contrasts) -> list[Block]:
     model, cohort, rows = backtest.model, backtest.cohort, defaultdict(list)
     query = {"at": backtest.times[0], "after": backtest.windows.max() * np.array([0.25, 1])}
-    kinds = {variable.name: variable.kind for variable in cohort.variables}
     for label, (plan, versus) in contrasts.items():
         average = model.average_effect(cohort, plan, versus=versus, **query).to_dataframe(["outcome", "after"])
         for (outcome, after), row in average.iterrows():
@@ -59,7 +58,7 @@ def sensitivity(backtest: Backtest, contrasts: Contrasts) -> list[Block]:
             # The end of the interval that is nearest to no effect.
             effects = np.array([row["mean"], np.clip(0, row["lower"], row["upper"])])
             with np.errstate(all="ignore"):
-                if kinds.get(outcome) == "binary":
+                if values.isin((0, 1)).all():
                     base = model.predict(cohort, at=query["at"], after=[after], plans={"versus": versus})["mean"]
                     ratios = np.maximum(1 + effects / base.sel(outcome=outcome).values.mean(), 0)
                 else:

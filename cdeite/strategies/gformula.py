@@ -13,6 +13,8 @@ import torch
 from jaxtyping import Float, Int
 
 from cdeite.likelihoods import Bernoulli, Likelihood
+from cdeite.likelihoods.base import require_admissible
+from cdeite.likelihoods.choice import likelihoods_for
 from cdeite.likelihoods.gaussian import expectation, gaussians
 from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
 from cdeite.models.base import SequenceModel
@@ -58,8 +60,7 @@ class GFormula(Strategy):
         return model
 
     def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
-        binary = {variable.name: Bernoulli() for variable in data.cohort.variables if variable.kind == "binary"}
-        ensemble.regression = StateRegression(data.layout, data.events, {**binary, **self.likelihoods})
+        ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))
         if ensemble.regression.size or self.usual_care:
             ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
             fit_state_regression(ensemble, data)
@@ -67,6 +68,9 @@ class GFormula(Strategy):
             ensemble.care = UsualCare.fit(data)
 
     def answer(self, ensemble: Ensemble, question: Question) -> Estimate:
+        # Only what the user declared can rule a value out. The next patient may have one that training lacked.
+        binary = {one.name: Bernoulli() for one in ensemble.layout.scaling.variables if one.kind == "binary"}
+        require_admissible(question.decision.history, {**binary, **self.likelihoods})
         if not ensemble.regression.size and not any(map(is_adaptive, question.plans.values())):
             return super().answer(ensemble, question)
         arrays = _roll_out(ensemble, question)

@@ -148,9 +148,9 @@ class Rollout:
                 charted[:, variable] = as_charted(layout.scaling.scales[variable], self.readings[:, column])
         for outcome, (likelihood, own) in self.ensemble.regression.outcomes.items():
             drawn = likelihood.sample(expected.parameters[:, 0, own], ndtr(noise[:, outcome]))
-            charted[:, outcome] = np.where(seen[:, outcome], drawn, np.nan)
+            charted[:, outcome] = np.where(seen[:, outcome], drawn.clip(*layout.scaling.limits[:, outcome]), np.nan)
             self.readings[:, outcome] = layout.scaling.scales[outcome].apply(charted[:, outcome])
-        self.executor.note(charted)
+        self.executor.note(charted.clip(*layout.scaling.limits))
 
     def _treat(self, stop: int, is_over: Bool[np.ndarray, " lanes"]) -> None:
         executor, care = self.executor, self.ensemble.care if self.usual else None

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from math import isnan
+from math import inf, isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from irregular_data.scaling import Scaling
 
 COLUMNS = ("subject", "time", "variable", "value", "end", "reported", "unit")  # Also the order in a tuple.
 NUMBERS, INTEGERS = (float, int, np.float64, np.int64), (int, np.int64)
-SIGNED = ("auto", "continuous")
+SIGNED = ("auto", "continuous", "ordinal")
 ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?")
 
 
@@ -57,6 +57,7 @@ class EventParser:
             treatments={one.name: one.kind for one in variables if one.role == "treatment"},
             time_unit=cohort.time_unit,
             units={one.name: one.unit for one in (*cohort.variables, *variables) if one.unit},
+            bounds={one.name: one.bounds for one in (*cohort.variables, *variables) if one.bounds},
             categorical=[one.name for one in variables if one.kind == "category"]
             + [one.name for one in scaling.static if not one.scale],
             ties=cohort.rules.get("ties", Options.ties),
@@ -104,7 +105,9 @@ class EventParser:
         if variable.categories:
             valid = type(value) is str and value in variable.categories and end is None
         else:
-            valid = type(value) in NUMBERS and abs(value) < 1e300
+            low, high = self.options.bounds.get(name, (-inf, inf))
+            valid = type(value) in NUMBERS and abs(value) < 1e300 and low <= value <= high
+            valid = valid and (variable.kind != "count" or value % 1 == 0)
             valid = valid and (value in (0, 1) if variable.kind == "binary" else value >= 0 or variable.kind in SIGNED)
         try:
             time = self._instant(time)

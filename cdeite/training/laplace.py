@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from cdeite.likelihoods import Likelihood
@@ -12,6 +12,7 @@ LEAST_SPREAD = 1.0  # Features are in standard units already. Stretching one tha
 PRECISIONS = (1.0, 100.0)  # Of the prior. With the upper bound, a cohort with few events still admits effects.
 FLAT = 0.01  # The precision of an intercept's prior.
 ROUNDS = 30
+SETTLED = 1e-3  # A round that moves no weight by this many of its standard errors is the last.
 
 Weights = Float[Tensor, "size features"]
 
@@ -31,17 +32,30 @@ def regress(
     precision = torch.full_like(centre, PRECISIONS[1] * loosest)
     precision[:, 0] = FLAT * loosest
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
-        centre[:, :1], _ = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
-    weights = centre
+        centre[:, :1], _, settled = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
+        if settled:
+            break
+    weights, free = centre, _free(likelihood, centre)
     for _ in range(ROUNDS):
-        weights, covariance = _newton(design, values, likelihood, weights, centre, precision)
+        weights, covariance, settled = _newton(design, values, likelihood, weights, centre, precision)
+        if settled:
+            break
         # MacKay's update, towards the precision under which the data are most likely.
-        determined = (1 - precision * covariance.diag().view_as(weights))[:, 1:].sum(1, keepdim=True)
+        variance = torch.zeros_like(weights).masked_scatter(free, covariance.diag())
+        determined = (1 - precision * variance)[:, 1:].sum(1, keepdim=True)
         power = weights[:, 1:].square().sum(1, keepdim=True) + 1e-12
         precision[:, 1:] = (determined / power).clamp(loosest, PRECISIONS[1])
-    noise = torch.from_numpy(random.normal(size=(weights.numel(), POSTERIOR_DRAWS // 2)))
-    spread = torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)
-    return (standardise @ (weights[..., None] + spread.view(*weights.shape, -1))).permute(1, 2, 0)
+    noise = torch.from_numpy(random.normal(size=(len(covariance), POSTERIOR_DRAWS // 2)))
+    draws = weights[..., None].repeat(1, 1, 1 + POSTERIOR_DRAWS)
+    draws[free] += torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)
+    return (standardise @ draws).permute(1, 2, 0)
+
+
+def _free(likelihood: Likelihood, weights: Weights) -> Bool[Tensor, "size features"]:
+    """A shared parameter has only its intercept."""
+    free = torch.ones_like(weights, dtype=torch.bool)
+    free[likelihood.size - likelihood.shared :, 1:] = False
+    return free
 
 
 def _newton(
@@ -51,25 +65,28 @@ def _newton(
     weights: Weights,
     centre: Weights | float,
     precision: Weights,
-) -> tuple[Weights, Float[Tensor, "size*features size*features"]]:
-    """One step, halved until it lowers the loss, and the inverse of the curvature."""
+) -> tuple[Weights, Float[Tensor, "free free"], bool]:
+    """One step, halved until it lowers the loss; the inverse of the curvature; and whether the step was negligible."""
 
     def loss(weights: Weights) -> Tensor:
         return (precision * (weights - centre).square()).sum() / 2 - likelihood.log_prob(
             design @ weights.T, values
         ).sum()
 
+    free, blocks = _free(likelihood, weights), []
+    own = [design[:, :count] for count in free.sum(1)]
     with torch.enable_grad():
         scores = (design @ weights.T).requires_grad_()
         (slopes,) = torch.autograd.grad(-likelihood.log_prob(scores, values).sum(), scores, create_graph=True)
-        bends = torch.stack([torch.autograd.grad(one.sum(), scores, retain_graph=True)[0] for one in slopes.T], 1)
-    # A log density need not be concave. Rows that bend the wrong way are trusted no further than it says.
-    roots, axes = torch.linalg.eigh(bends) if likelihood.size > 1 else (bends[..., 0], torch.ones_like(bends))
-    bends = axes * roots.abs()[:, None] @ axes.mT
-    blocks = [torch.cat([design.T @ (one[:, None] * design) for one in row], 1) for row in bends.permute(1, 2, 0)]
-    covariance = torch.linalg.inv(torch.cat(blocks) + precision.flatten().diag())
+        for slope, left in zip(slopes.T, own, strict=True):
+            (bends,) = torch.autograd.grad(slope.sum(), scores, retain_graph=True)
+            blocks.append(left.T @ torch.cat([bends[:, [index]] * right for index, right in enumerate(own)], 1))
+    # A log density need not be concave. Where it bends the wrong way, it is trusted no further than that bend says.
+    roots, axes = torch.linalg.eigh(torch.cat(blocks))
+    covariance = torch.linalg.inv(axes * roots.abs() @ axes.T + precision[free].diag())
     gradient = slopes.detach().T @ design + precision * (weights - centre)
-    step, present = (covariance @ gradient.flatten()).view_as(weights), loss(weights)
-    while not loss(weights - step) <= present and step.abs().max() > 1e-9:
+    step, present = torch.zeros_like(weights).masked_scatter(free, covariance @ gradient[free]), loss(weights)
+    settled = bool((step[free].abs() < SETTLED * covariance.diag().sqrt()).all())
+    while not settled and not loss(weights - step) <= present and step.abs().max() > 1e-9:
         step /= 2
-    return weights - step, covariance
+    return weights - step, covariance, settled

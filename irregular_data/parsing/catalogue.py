@@ -75,6 +75,9 @@ class Catalogue:
         """The kind that the options give."""
         return self.options.kinds.get(name) or ("category" if key(name) in self._categorical else "auto")
 
+    def bounds(self, name: str) -> tuple[float, float] | None:
+        return next((self.options.bounds[own] for own in matches(name, self.options.bounds)), None)
+
     def variables(self) -> tuple[tuple[Variable, ...], tuple[Variable, ...]]:
         """The timed variables in a cohort's order, and the static features. Call it once every row is in."""
         options, entries = self.options, {entry.name: entry for entry in self.entries}
@@ -152,7 +155,8 @@ class Catalogue:
                 )
         # One patient may lack a variable, so a name that is merely absent passes.
         names = [entry.name for entry in self.entries]
-        for option, listed in [("units", options.units), ("categorical", options.categorical)]:
+        for option in ("units", "categorical", "bounds"):
+            listed = getattr(options, option)
             for name in listed:
                 if not matches(name, names) and lookalike(name, set(names) - set(listed)):
                     require_known(f"variable in {option}", name, names)
@@ -173,7 +177,9 @@ class Catalogue:
                 fix += f" If its values are categories, list {entry.name!r} in categorical=."
             raise DataError(f"{entry.words[word]}: {entry.name!r} is {word!r}, which is not a number. {fix}")
         categories = tuple(sorted({*spellings(entry.words).values(), *map(_label, entry.numbers)}))
-        return Variable(entry.name, role, kind, categories, self._unit(entry))
+        if self.bounds(entry.name) and (role == "treatment" or kind == "category"):
+            raise DataError(f"bounds= names {entry.name!r}, which is a {kind}. Give bounds only for measured numbers.")
+        return Variable(entry.name, role, kind, categories, self._unit(entry), bounds=self.bounds(entry.name))
 
     def _unit(self, entry: Entry) -> str | None:
         stated = [self.options.units[name] for name in matches(entry.name, self.options.units)]

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import datetime
 import io
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal, get_args
+
+import numpy as np
 
 from irregular_data.clock import Clock
 from irregular_data.errors import DataError, require_known
@@ -21,6 +25,7 @@ DateOnly = Literal["measurements", "day", "midnight"]
 Censored = Literal["limit", "half", "omit", None]
 Decimal = Literal[".", ",", None]
 Conversions = Mapping[str, Mapping[str, float | Callable[[Any], Any] | None]]
+Bounds = Mapping[str, tuple[float | None, float | None]]
 Hold = float | datetime.timedelta | Mapping[str, float | datetime.timedelta] | None
 Missing = str | float | Iterable[str | float] | None
 Sheet = str | int | list[str | int] | None
@@ -44,6 +49,7 @@ class Options:
     follow_up: Any = None
     units: Mapping[str, str] = field(default_factory=dict)
     convert: Conversions = field(default_factory=dict)
+    bounds: Any = field(default_factory=dict)  # Its open ends become infinite.
     ties: str = "measurements_first"
     max_hold: Any = None  # Becomes a mapping from rate to duration.
     missing: Any = ()
@@ -67,7 +73,8 @@ class Options:
     def __post_init__(self) -> None:
         clock = Clock(self.time_unit)
         self.treatments = self.treatments or {}
-        for name, example in [("treatments", "'rate'"), ("units", "'mL/h'"), ("convert", "{'mL/min': 60}")]:
+        examples = {"treatments": "'rate'", "units": "'mL/h'", "convert": "{'mL/min': 60}", "bounds": "(0, 100)"}
+        for name, example in examples.items():
             if not isinstance(value := getattr(self, name), Mapping):
                 raise DataError(f"{name}={value!r} must be a mapping, such as {{'pressor': {example}}}.")
         if not isinstance(self.outcomes, Mapping):
@@ -84,6 +91,7 @@ class Options:
                 raise DataError(f"{name!r} has two roles. Name it as one of outcome, treatment and covariate.")
         for name in self.kinds.keys() & self.categorical:
             raise DataError(f"categorical= lists {name!r}, which has a kind already. List only covariates and static.")
+        self.bounds = {str(name): _bounds(name, pair) for name, pair in self.bounds.items()}
 
         require_known("ties", self.ties, get_args(Ties))
         require_known("censored", self.censored, get_args(Censored))
@@ -140,6 +148,14 @@ def names_by_code(codes: Mapping[str, Any]) -> dict[str, str]:
             if names.setdefault(code, name) != name:
                 raise DataError(f"The code {code} is given for both {names[code]!r} and {name!r}. Keep one.")
     return names
+
+
+def _bounds(name: str, pair: Any) -> tuple[float, float]:
+    if np.iterable(pair) and len(ends := list(pair)) == 2:
+        low, high = (side * math.inf if end is None else end for side, end in zip((-1, 1), ends, strict=True))
+        if isinstance(low, Real) and isinstance(high, Real) and low < high:
+            return float(low), float(high)
+    raise DataError(f"The bounds of {name!r} are {pair!r}. Give a low and a higher one, as in (0, 100) or (0, None).")
 
 
 def _kinds(role: str, kinds: Mapping[Any, str], valid: tuple[str, ...]) -> dict[str, str]:

@@ -23,6 +23,7 @@ from irregular_data.parsing.times import Times
 from irregular_data.rows import Rows, column, select
 
 DOSES = ("bolus", "rate")
+NUMBERS = ("auto", "continuous", "positive", "count", "ordinal")  # The kinds that a result such as <0.5 can have.
 STATIC = ("subject", "time", "variable", "value", "word")
 NOT_ASKED = "rows of variables not asked for"
 
@@ -84,7 +85,7 @@ class TableParser:
         kind = np.array([self.catalogue.kind(entry.name) for entry in self.catalogue.entries])
         if values.word is not None:
             rows["word"] = values.word
-            keep &= self._bounds(table, rows, values.words, keep & _of(kind, rows, "auto", "continuous", "positive"))
+            keep &= self._censored(table, rows, values.words, keep & _of(kind, rows, *NUMBERS))
         if "unit" in table:
             keep &= self._units(table, rows, keep)
         if self.options.ties == "row_order":
@@ -146,7 +147,7 @@ class TableParser:
         self.audit[NOT_ASKED] += int(np.count_nonzero(filled) - np.count_nonzero(keep))
         return entry.astype(np.min_scalar_type(entry.max()))[codes], keep
 
-    def _bounds(
+    def _censored(
         self, table: Table, rows: Rows, words: pa.Array, measured: Bool[np.ndarray, " rows"]
     ) -> Bool[np.ndarray, " rows"]:
         """Read results such as <0.5 as the `censored` option says. Returns the rows to keep."""
@@ -206,6 +207,21 @@ class TableParser:
             table.refuse(
                 _of(kind, rows, "binary") & (np.abs(value - 0.5) != 0.5) & ~np.isnan(value),
                 "{variable!r} is {value!r}, but is declared 'binary'. Code it as 0 or 1.",
+            )
+        if "count" in kind:
+            table.refuse(
+                _of(kind, rows, "count") & (negative | (value % 1 > 0)),
+                "{variable!r} is {value!r}, but is declared 'count'. Give 0, 1, 2 and so on, or declare it 'auto'.",
+            )
+        if self.options.bounds:
+            bounds = [self.catalogue.bounds(entry.name) or (-np.inf, np.inf) for entry in self.catalogue.entries]
+            low, high = np.transpose(bounds)[:, rows["variable"]]
+            table.refuse(
+                (value < low) | (value > high),
+                lambda row: (
+                    f"{table.cell('variable', row)!r} is {value[row]:.15g}, outside its bounds of {low[row]:g} to "
+                    f"{high[row]:g}. Correct it, list it in missing=, or widen bounds=."
+                ),
             )
         if "end" in rows:
             shown = self.times.clock.labels

@@ -13,6 +13,7 @@ from irregular_data.errors import DataError, lists_options, require_known
 from irregular_data.names import key
 from irregular_data.parsing.columns import MEANINGS
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -54,6 +55,7 @@ def read_xarray(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -77,7 +79,7 @@ def read_xarray(
         subject: The dimension of subjects.
         time: A shared axis, or a coordinate over subjects and visits.
         end, reported, person: Variables or coordinates, like the columns of `read_visits`.
-        covariates, static, categorical, follow_up, units, convert, ties, repeats, date_only, max_hold, missing,
+        covariates, static, categorical, follow_up, units, convert, bounds, ties, repeats, date_only, max_hold, missing,
             censored, decimal, dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:
@@ -129,6 +131,8 @@ def _stated(dataset: xr.Dataset, subject: str) -> dict[str, Any]:
         options["covariates"] = covariates + [name for name, own in attrs.items() if "role" not in own]
     options["categorical"] = [name for name, own in attrs.items() if own.get("kind") == "category"]
     options["units"] = {name: own["units"] for name, own in attrs.items() if "units" in own}
+    # In a dataset from elsewhere, `bounds` is the name of another variable.
+    options["bounds"] = {name: own["bounds"] for name, own in attrs.items() if {"role", "bounds"} <= own.keys()}
     options |= {name: name for name in ("person", "reported") if name in dataset.coords}
     if "follow_up_start" in dataset.coords:
         columns = {name: dataset[f"follow_up_{name}"].values for name in ("start", "stop", "reason")}

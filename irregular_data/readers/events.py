@@ -7,6 +7,7 @@ from irregular_data.cohort import Cohort
 from irregular_data.errors import lists_options
 from irregular_data.parsing.columns import Wanted, record_columns
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -47,6 +48,7 @@ def read_events(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -64,7 +66,7 @@ def read_events(
 
     Args:
         source: A CSV, Parquet or xlsx, Stata, SAS or SPSS path, a pandas or polars frame, or a list of these.
-        outcomes: Names, or a mapping from name to "auto", "continuous", "positive" or "binary".
+        outcomes: Names, or a mapping from name to "auto", "continuous", "positive", "binary", "count" or "ordinal".
         treatments: A mapping from name to "bolus", "rate" or "choice".
         time_unit: "second", "minute", "hour", "day", "week", "month" or "year". Times are numbers of it, or timestamps.
         subject, time, variable, value: The columns that every source has.
@@ -80,6 +82,8 @@ def read_events(
         units: Each variable's unit, which is checked against each row's.
         convert: For each variable, the other units that it comes in. Each maps to a factor, to a function of an
             array, or to None to leave those rows out.
+        bounds: The least and the greatest possible value of any measurement, as in {"spo2": (0, 100)}. None leaves an
+            end open. A value outside is refused, and no forecast lies outside.
         ties: The order of rows at one time. By default, "measurements_first".
         repeats: What to do with a dose that looks copied: "refuse" (the default), "add" it, or "drop" it.
         date_only: Which rows may be dates among timestamps: "measurements" (the default), "day" for treatments too,

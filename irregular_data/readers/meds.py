@@ -22,6 +22,7 @@ from irregular_data.parsing.columns import Wanted
 from irregular_data.parsing.ids import id_texts
 from irregular_data.parsing.numbers import numbers
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -68,6 +69,7 @@ def read_meds(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -95,7 +97,7 @@ def read_meds(
         unit: The column with each row's unit, if the shards have it. None turns the check of units off.
         repeats: What to do with equal doses. By default they add up, but are refused under one order.
         date_only: Which rows may be dates among timestamps. By default, "midnight": a date means 00:00.
-        covariates, static, categorical, follow_up, units, convert, ties, max_hold, missing, censored, decimal,
+        covariates, static, categorical, follow_up, units, convert, bounds, ties, max_hold, missing, censored, decimal,
             dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:

@@ -17,6 +17,7 @@ from irregular_data.parsing.columns import Wanted
 from irregular_data.parsing.ids import id_texts
 from irregular_data.parsing.numbers import numbers
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -80,6 +81,7 @@ def read_mimic(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -105,7 +107,7 @@ def read_mimic(
         time_unit: The unit that the cohort counts time in.
         follow_up: A table, as in `read_events`. By default each stay, which ends in "death" or "discharge".
         date_only: Which rows may be dates among timestamps. By default, "midnight": a date means 00:00.
-        static, categorical, units, convert, ties, repeats, max_hold, missing, censored, decimal, dayfirst,
+        static, categorical, units, convert, bounds, ties, repeats, max_hold, missing, censored, decimal, dayfirst,
             time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:

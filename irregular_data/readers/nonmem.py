@@ -18,6 +18,7 @@ from irregular_data.errors import DataError, lists_options, require_known
 from irregular_data.names import key, matches, spellings
 from irregular_data.parsing.numbers import cells, numbers, values_of, with_bounds
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -62,6 +63,7 @@ def read_nonmem(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -93,8 +95,8 @@ def read_nonmem(
         dialect: "nonmem" or "monolix", whose rules differ on the order of rows. By default, as the header shows.
         covariates, static: Columns to take as timed, or as static, whatever their rows show.
         ties: The order of rows at one time. By default, "row_order".
-        categorical, follow_up, units, convert, repeats, date_only, max_hold, missing, censored, decimal, dayfirst,
-            time_format, encoding, sheet, ignore_columns: As in `read_events`.
+        categorical, follow_up, units, convert, bounds, repeats, date_only, max_hold, missing, censored, decimal,
+            dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:
         The cohort. Print it to see what was merged or left out.

@@ -20,6 +20,7 @@ from irregular_data.parsing.columns import Wanted
 from irregular_data.parsing.ids import id_texts
 from irregular_data.parsing.numbers import numbers, with_bounds
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     Decimal,
@@ -73,6 +74,7 @@ def read_omop(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: Literal["midnight"] | None = None,
@@ -100,7 +102,7 @@ def read_omop(
         follow_up: A table, as in `read_events`. By default, from the observation periods or visits, and deaths.
         date_only: "midnight" takes a measurement with only a date as known at 00:00. By default, where other rows
             have a time of day, it is known only at the day's end.
-        covariates, static, categorical, units, convert, ties, repeats, max_hold, missing, censored, decimal,
+        covariates, static, categorical, units, convert, bounds, ties, repeats, max_hold, missing, censored, decimal,
             dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:

@@ -11,6 +11,7 @@ from irregular_data.names import key
 from irregular_data.parsing.columns import Wanted, record_columns
 from irregular_data.parsing.numbers import marks
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -49,6 +50,7 @@ def read_visits(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -73,7 +75,7 @@ def read_visits(
         static: The columns that hold one value per subject.
         end: The column that says when the row's rates stop.
         reported, person: Further columns, as in `read_events`.
-        categorical, follow_up, units, convert, ties, repeats, date_only, max_hold, missing, censored, decimal,
+        categorical, follow_up, units, convert, bounds, ties, repeats, date_only, max_hold, missing, censored, decimal,
             dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:

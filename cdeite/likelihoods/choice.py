@@ -1,0 +1,63 @@
+"""Which likelihood each outcome gets. A Gaussian is quicker and finer, so it is left only on clear evidence."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from cdeite.likelihoods.base import Likelihood
+from cdeite.likelihoods.families import Bernoulli, Hurdle, NegativeBinomial, Ordinal
+from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError
+from irregular_data.privacy import HANDFUL, shared
+from irregular_data.scaling import MAX_CATEGORIES, MOST_LEVELS
+from irregular_data.variables import Variable
+
+FEW_LEVELS = 7  # More are a score only if they start near zero. Otherwise they are a rounded measurement, as SpO2 is.
+NEAR_ZERO = 3
+SMALL_COUNT = 10  # The most that a count's median may be, zeros aside.
+LOW_COUNTS = 0.05  # The least share of a count that is 0 or 1. Further from zero, a Gaussian is close enough.
+MANY_ZEROS = 0.3
+STRAY = 0.01  # A share of values that is too small to decide anything.
+
+
+def likelihoods_for(cohort: Cohort, given: Mapping[str, Likelihood]) -> dict[str, Likelihood]:
+    """By name, those of the outcomes that are not Gaussian."""
+    chosen, person = {}, cohort.persons.repeat(cohort.counts)
+    for index, name in enumerate(cohort.names("outcome")):
+        rows = cohort.variable == index
+        if likelihood := given.get(name) or choose(cohort.variables[index], cohort.value[rows], person[rows]):
+            chosen[name] = likelihood
+    return chosen
+
+
+def choose(
+    outcome: Variable, values: Float[np.ndarray, " rows"], person: Int[np.ndarray, " rows"]
+) -> Likelihood | None:
+    """By the outcome's kind or, if that is "auto", by its values. None stands for the Gaussian."""
+    if outcome.kind not in ("auto", "ordinal"):
+        return {"binary": Bernoulli(), "count": NegativeBinomial()}.get(outcome.kind)
+    levels = shared(values, person)
+    if outcome.kind == "ordinal":
+        if not 2 <= len(levels) <= MAX_CATEGORIES:
+            raise DataError(
+                f"{outcome.name!r} is declared 'ordinal', and {len(levels)} of its values are shared by {HANDFUL} "
+                f"persons or more. That must be 2 to {MAX_CATEGORIES}. Declare it 'continuous', or give its levels in "
+                f"likelihoods={{{outcome.name!r}: cdeite.likelihoods.Ordinal([0, 1, 2])}}."
+            )
+        return Ordinal(levels)
+    if not levels or values.min() == values.max():
+        return None
+    if np.isin(values, (0, 1)).all():
+        return Bernoulli()
+    positive, most = values[values > 0], MOST_LEVELS if levels[0] <= NEAR_ZERO else FEW_LEVELS
+    is_amount = values.min() >= 0
+    is_whole = is_amount and (values % 1 == 0).all()
+    is_count = is_whole and np.median(positive) <= SMALL_COUNT and (values <= 1).mean() >= LOW_COUNTS
+    is_score = 2 <= len(levels) <= most and np.isin(positive if is_amount else values, levels).mean() >= 1 - STRAY
+    # A count thins out towards its greatest values, and a score stops short.
+    if is_score and (not is_count or (positive == levels[-1]).mean() >= 2 * STRAY):
+        return Ordinal(levels)
+    if is_count:
+        return NegativeBinomial()
+    return Hurdle() if is_amount and (values == 0).mean() >= MANY_ZEROS else None

@@ -1,0 +1,40 @@
+"""The bounds that an outcome's values make evident. A mere extreme is none: the next patient may well pass it."""
+
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from irregular_data.privacy import HANDFUL
+
+OPEN = (-math.inf, math.inf)
+PILE = 0.02  # The least share of the readings that shows a bound.
+STRAY = 0.001  # The share that may lie past a pile, as errors of charting.
+NEAR = 0.25  # To zero, in standard deviations.
+
+Values = Float[np.ndarray, " rows"]
+
+
+def evident_bounds(
+    values: Values, owner: Int[np.ndarray, " rows"], persons: Int[np.ndarray, " subjects"]
+) -> tuple[float, float]:
+    """Where readings pile up at an extreme, and zero if they crowd up to it and never cross."""
+    # A record's first reading may be set by design, as a change from baseline is 0.
+    is_later, person = np.diff(owner, prepend=-1) == 0, persons[owner]
+
+    def is_common(rows: Bool[np.ndarray, " rows"], least: int) -> bool:
+        return len(np.unique(person[rows & is_later])) >= least and rows[is_later].mean() >= PILE
+
+    def ceiling(values: Values) -> float:
+        top = np.quantile(values, 1 - STRAY, method="higher")
+        runner_up = values.max(where=values < top, initial=-math.inf)
+        # Rounding makes ties too, but those thin out towards the extreme.
+        is_pile = 2 * (values == top).sum() >= (values == runner_up).sum() > 0
+        return float(top) if is_pile and is_common(values == top, HANDFUL) else math.inf
+
+    if not len(values):
+        return OPEN
+    low = 0.0 - ceiling(-values)
+    if low == -math.inf and values.min() >= 0 and is_common(values < NEAR * values.std(), 4 * HANDFUL):
+        low = 0.0
+    return low, ceiling(values)
