@@ -48,6 +48,13 @@ def renumbered(cohort: Cohort, variables: Sequence[Variable]) -> Cohort:
     return cohort if (np.diff(place[occurs]) >= 0).all() else _in_order(cohort)
 
 
+def with_a_measurement(cohort: Cohort) -> Cohort:
+    """A model needs something to read, so a cohort of treatments alone gets a covariate that has no rows."""
+    if any(variable.role != "treatment" for variable in cohort.variables):
+        return cohort
+    return renumbered(cohort, (Variable("(unmeasured)", "covariate", "auto"), *cohort.variables))
+
+
 def renamed(static: pd.DataFrame, features: dict[str, tuple[str, ...]]) -> pd.DataFrame:
     """Static features and their categories under these names, without those that were too rare to keep."""
     spelt, columns = respelt(list(static), features), {}

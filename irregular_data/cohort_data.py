@@ -104,6 +104,12 @@ class CohortData:
     def is_treatment(self) -> Bool[np.ndarray, " events"]:
         return np.array([variable.role == "treatment" for variable in self.variables], bool)[self.variable]
 
+    @property
+    def is_informative(self) -> Bool[np.ndarray, " subjects"]:
+        """Whether each subject has an outcome or, in a cohort that names none, any row."""
+        outcomes = len(self.names("outcome")) or len(self.variables)
+        return np.diff(np.flatnonzero(self.variable < outcomes).searchsorted(self.offsets)) > 0
+
     def take(self, positions: Int[np.ndarray, " kept"]) -> Self:
         """The subjects at these positions, which should rise."""
         if len(positions) == len(self) and np.array_equal(positions, np.arange(len(self))):

@@ -24,6 +24,7 @@ SAMPLE_EVENTS = 2_000_000  # Scales need no more than this, however large the co
 HEADROOM = 20  # How far above the cohort's high values a forecast in logs may go.
 MAX_CATEGORIES = 50
 MOST_LEVELS = 16  # A number that takes no more values than this is a score or a flag.
+STEPS = 8  # In a horizon, where events are all there is to forecast and no gap between rows sets a unit of time.
 BURST = 0.01  # Of the horizon. Gaps below this may belong to a burst of readings.
 
 
@@ -155,7 +156,8 @@ class Scaling:
         gaps.append(np.diff(sample.time)[np.diff(owner) == 0])
         usual = [_usual_gap(gap[gap > 0], horizon) for gap in gaps if (gap > 0).any()]
         static = tuple(_static(str(name), column, cohort.persons) for name, column in cohort.static.items())
-        time_scale = float(min(usual[:-1] or usual or [1.0]))
+        fallback = 1.0 if cohort.names("outcome") or not horizon else horizon / STEPS
+        time_scale = float(min(usual[:-1] or usual or [fallback]))
         return cls(cohort.variables, tuple(scales), static, cohort.time_unit, time_scale, cohort.rules, bounds)
 
     @classmethod

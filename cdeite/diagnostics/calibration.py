@@ -50,6 +50,8 @@ class Calibration:
         """
         random, layout = np.random.default_rng(data.seed), data.layout
         horizon, outcomes, bins = data.horizon * layout.scaling.time_scale, layout.outcomes, len(EDGES) - 1
+        if not outcomes:
+            return cls(np.ones((2, 0, bins, len(LEVELS))))
         subjects = data.validation.repeat(min(-(-DECISIONS // len(data.validation)), PER_SUBJECT))
         cohort = data.cohort.take(subjects)
         at = _decision_times(cohort, cohort.ends, random)

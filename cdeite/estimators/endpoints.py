@@ -28,6 +28,11 @@ def choose_events(cohort: Cohort, named: Sequence[str] | None, can_model: bool) 
             require_known("reason for ending follow-up", event, reasons)
         if event in (*RESERVED, *cohort.names("outcome")):
             raise DataError(f"The event {event!r} has the name of an outcome or of a result. Rename the reason.")
+    if not events and not cohort.names("outcome"):
+        raise DataError(
+            "This cohort has no outcome, and this fit no event. Read it with outcomes=, or else with a follow_up table "
+            "that has a `reason` column, and fit GCDE with the reasons that are events, as in events=['death']."
+        )
     unstated = sorted(set(cohort.reasons[ending < 0]) & set(reasons)) if named is None else []
     if unstated:
         advice = f"Name any events, as in events={events + unstated[:1]}" if can_model else "Use GCDE to model them"

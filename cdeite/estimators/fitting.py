@@ -19,6 +19,7 @@ from cdeite.strategies.base import Strategy
 from cdeite.training.members import fit_ensemble
 from cdeite.training.natural_gradient import linear_model_for
 from cdeite.training.scales import on_best_scales, on_plain_scales
+from irregular_data.alignment import with_a_measurement
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.layout import until
@@ -83,7 +84,7 @@ def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -
     cohort = until(cohort, cohort.ends)
     _require_learnable(cohort)
     refuse_leaks(cohort := pool_rare(cohort), known_in_advance)
-    scaling = Scaling.of(cohort, horizon=horizon)
+    scaling = Scaling.of(cohort := with_a_measurement(cohort), horizon=horizon)
     if horizon > MAX_HORIZON * scaling.time_scale:
         raise DataError(
             f"horizon={horizon:g} is over {MAX_HORIZON:,} times the usual gap between outcomes, {scaling.time_scale:g} "
@@ -103,8 +104,6 @@ def _require_learnable(cohort: Cohort) -> None:
                 f"The {variable.role} {variable.name!r} never occurs in this cohort, whose variables are {found}. "
                 "Check its spelling, or leave it out."
             )
-    measured = np.unique(
-        cohort.offsets.searchsorted(np.flatnonzero(cohort.variable < len(cohort.names("outcome"))), "right") - 1
-    )
-    if (count := len(np.unique(cohort.persons[measured]))) < 2:
-        raise DataError(f"Only {count} person has an outcome. A fit needs one to learn from and one to check on.")
+    if (count := len(np.unique(cohort.persons[cohort.is_informative]))) < 2:
+        what = "an outcome" if cohort.names("outcome") else "a timed row"
+        raise DataError(f"Only {count} person has {what}. A fit needs one to learn from and one to check on.")

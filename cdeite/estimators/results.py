@@ -97,6 +97,7 @@ class Answer:
         return replace(self, forecast=forecast, extras=extras, void=void)
 
     def prediction(self, level: float) -> xr.Dataset:
+        self._require_outcomes()
         reach, intervals = gaussian_width(level) * self._standard_error, []
         for index, likelihood in enumerate(self.ensemble.likelihoods):
             intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
@@ -159,6 +160,7 @@ class Answer:
     @property
     def contrast(self) -> tuple[np.ndarray, np.ndarray]:
         """The first plan's means minus the second's, and the deviations of that."""
+        self._require_outcomes()
         mean, deviations = self._mean, self.forecast.deviations
         return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
 
@@ -186,6 +188,13 @@ class Answer:
     @property
     def weaker(self) -> tuple[np.ndarray, np.ndarray]:
         return weakest(*self.flags, axis=1)
+
+    def _require_outcomes(self) -> None:
+        if not self.ensemble.layout.outcomes:
+            raise DataError(
+                f"This model has no measured outcome to forecast, only the events {self.events}. Call survival or "
+                "survival_effect, or fit on a cohort that was read with outcomes=."
+            )
 
     def _in_units(self, scaled: Table) -> Table:
         scales = self.ensemble.layout.scaling.scales[: scaled.shape[-1]]

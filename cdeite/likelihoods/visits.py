@@ -54,6 +54,10 @@ class Visits(nn.Module):
 
     def learn(self, control: Control, innovations: Float[Tensor, " readings"]) -> None:
         """`innovations` are the control's readings, standardised by what a model expected of them."""
+        if not len(control.readings):  # A cohort may have only treatments and events.
+            self.gaps.fill_(1)
+            self.patterns.fill_(False)
+            return
         steps, visit = control.readings.step.unique_consecutive(return_inverse=True)
         table = torch.full((len(steps), control.variables), torch.nan, dtype=torch.float64)
         table[visit, control.readings.channel.long()] = innovations.cpu().double().nan_to_num().clamp(-4, 4)

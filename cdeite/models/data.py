@@ -81,11 +81,8 @@ class TrainingData:
     @cached_property
     def is_held_out(self) -> np.ndarray:
         # Only persons with an outcome can validate, and at least one of them is left to train on.
-        measured = np.logical_or.reduceat(
-            np.append(self.cohort.variable < self.layout.outcomes, False), self.cohort.offsets[:-1]
-        )
         groups = self.persons if self.blocks is None else self.blocks
-        candidates = np.unique(groups[measured & (self.cohort.counts > 0)])
+        candidates = np.unique(groups[self.cohort.is_informative])
         count = min(max(round(HELD_OUT * len(candidates)), min(10, len(candidates) // 3), 1), MOST_HELD_OUT)
         return np.isin(groups, np.random.default_rng(self.seed).permutation(candidates)[:count])
 

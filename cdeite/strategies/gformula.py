@@ -132,9 +132,12 @@ def _rows(
     if any(policy) or ensemble.regression.size:
         reviews = [rule.every for rule in policy.rules]
         scheduled = Rollout(ensemble, start, course, Policy(), unit, pauses + reviews).run(after)
-    base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
-    base = Forecast(*(part[..., 0, :, :] for part in base))
-    arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
+    if scheduled and not ensemble.layout.outcomes:
+        arrays = _events_alone(adaptive or scheduled)
+    else:
+        base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
+        base = Forecast(*(part[..., 0, :, :] for part in base))
+        arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
     for reason, score in question.judge(subject, given).items():
         arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
     return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
@@ -146,6 +149,13 @@ def _uncorrected(base: Forecast) -> Arrays:
     survival = Survival(np.zeros((*rows, 1, 0)), np.ones((*rows, 1)), np.zeros((*rows, 1)))
     forecast = base._replace(deviations=np.moveaxis(base.deviations, 0, -1))
     return forecast._asdict() | survival._asdict() | {"quantiles": np.zeros((*rows, 0, len(LEVELS)))}
+
+
+def _events_alone(courses: Moment) -> Arrays:
+    """Flags are kept by outcome, so a blank forecast stands in for one. It is NaN where a course failed."""
+    survival = {name: part.mean(0) for name, part in courses.survival._asdict().items()}
+    blank = 0 * survival["event_free"][..., :1]
+    return _uncorrected(Forecast(blank, blank, blank + 1, blank[None])) | survival
 
 
 def _corrected(ensemble: Ensemble, base: Forecast, courses: Moment, scheduled: Moment) -> Arrays:

@@ -23,6 +23,8 @@ TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect 
 
 def linear_model_for(layout: Layout, control: Control, covariates: int = MOST_VARIABLES) -> LinearStateSpace | None:
     """A model of the outcomes and the most measured numeric covariates, or None if even the outcomes are too many."""
+    if not layout.outcomes:  # Its share of the blend is learned on them.
+        return None
     counts = control.readings.channel.bincount(minlength=layout.readings)
     numeric = [slot.column for slot in layout.slots if slot.kind == Kind.READING and slot.level < 0]
     ranked = sorted(numeric[layout.outcomes :], key=lambda column: -counts[column])[:covariates]

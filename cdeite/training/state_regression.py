@@ -103,6 +103,8 @@ def measured_until(data: TrainingData) -> float | None:
     """The age at which measurements all but cease, if follow-up goes on well past it."""
     cohort = data.cohort.take(data.sample)
     ages = data.layout.age(cohort, cohort.ends, cohort.time, cohort.owner)[~cohort.is_treatment]
+    if not len(ages):
+        return None
     last, lengths = float(np.quantile(ages, 0.995)), data.layout.age(cohort, cohort.ends, cohort.ends)
     return last if (lengths - last - 1).clip(min=0).sum() > lengths.sum() / 10 else None
 

@@ -77,10 +77,10 @@ class Options:
         for name, example in examples.items():
             if not isinstance(value := getattr(self, name), Mapping):
                 raise DataError(f"{name}={value!r} must be a mapping, such as {{'pressor': {example}}}.")
+        if self.outcomes is None:
+            raise DataError("No outcome is named. Give some, as in outcomes=['map'], or outcomes=[] for events alone.")
         if not isinstance(self.outcomes, Mapping):
             self.outcomes = dict.fromkeys(listed(self.outcomes) or [], "auto")
-        if not self.outcomes:
-            raise DataError("No outcome is named. Give at least one, such as outcomes=['map'].")
         self.outcomes = _kinds("outcome", self.outcomes, OUTCOME_KINDS)
         self.treatments = _kinds("treatment", self.treatments, TREATMENT_KINDS)
         self.covariates, self.static = listed(self.covariates), listed(self.static)

@@ -140,3 +140,31 @@ def test_bad_bounds_and_values_are_named(options, message):
 def test_only_an_evident_bound_is_inferred(change, expected):
     values = change(np.random.default_rng(0).normal(size=2000))
     assert evident_bounds(values, np.arange(2000) // 10, np.arange(200)) == expected
+
+
+def trial(static, size=1500):
+    """The sick die three times as fast, and more of them get a drug that halves the hazard."""
+    random = np.random.default_rng(0)
+    sick = random.integers(2, size=size)
+    drug = 1.0 * (random.random(size) < 0.25 + 0.5 * sick)
+    death = random.exponential(2**drug / (0.05 * 3**sick))
+    ends = pd.DataFrame({"subject": range(size), "stop": death.clip(max=8), "reason": np.where(death < 8, "death", "")})
+    visits = pd.DataFrame({"subject": range(size), "time": 0, "sick": sick, "drug": drug})
+    return cdeite.read_visits(visits, **READ | {"outcomes": [], "bounds": None}, static=static, follow_up=ends)
+
+
+@pytest.mark.parametrize("static", [[], ["sick"]])
+def test_events_need_no_measured_outcome(static, tmp_path):
+    cdeite.GCDE(5, epochs=1, networks=2).fit(cohort := trial(static)).save(tmp_path / "model")
+    model, few = cdeite.load(tmp_path / "model"), cohort.subset(range(10))
+    effect = model.survival_effect(few, PLANS["on"], versus=PLANS["off"], at=0, after=5)
+    risk = 5 * 0.05 * 3 ** few.to_xarray()["sick"].values.ravel()
+    assert effect["incidence"].mean() == pytest.approx((np.exp(-risk) - np.exp(-risk / 2)).mean(), abs=0.04)
+    assert not effect["flagged"].any()
+    with pytest.raises(cdeite.DataError, match="no measured outcome to forecast, only the events"):
+        model.predict(few, at=0, after=5)
+
+
+def test_a_fit_needs_an_outcome_or_an_event():
+    with pytest.raises(cdeite.DataError, match="no outcome, and this fit no event"):
+        cdeite.GCDE(5, events=[]).fit(trial([], size=30))

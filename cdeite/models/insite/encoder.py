@@ -88,6 +88,8 @@ class SparseEquations(Encoder):
         for name in names:
             require_known("numeric covariate", name, measured)
         variables = (*range(data.layout.outcomes), *sorted(scaling.positions[name] for name in names))
+        if not variables:
+            raise DataError("INSITE has no outcome or numeric covariate to find an equation for here. Use GCDE.")
         lives = HALF_LIVES if self.half_lives is None else (np.ravel(self.half_lives) / scaling.time_scale).tolist()
         basis = Basis(data.layout, variables, tuple(lives))
         if (count := len(basis.terms(0))) > MOST_CANDIDATES:
