@@ -10,6 +10,7 @@ from irregular_data.privacy import HANDFUL
 OPEN = (-math.inf, math.inf)
 PILE = 0.02  # The least share of the readings that shows a bound.
 STRAY = 0.001  # The share that may lie past a pile, as errors of charting.
+CLIFF = 10  # How many times fewer those are than a tail that thinned out smoothly would hold.
 NEAR = 0.25  # To zero, in standard deviations.
 
 Values = Float[np.ndarray, " rows"]
@@ -27,9 +28,9 @@ def evident_bounds(
 
     def ceiling(values: Values) -> float:
         top = np.quantile(values, 1 - STRAY, method="higher")
-        runner_up = values.max(where=values < top, initial=-math.inf)
-        # Rounding makes ties too, but those thin out towards the extreme.
-        is_pile = 2 * (values == top).sum() >= (values == runner_up).sum() > 0
+        at, below = ((values == value).sum() for value in (top, values.max(where=values < top, initial=-math.inf)))
+        # Rounding makes ties too, but those thin out, and at a bound they stop short.
+        is_pile = below > 0 and at * min(at / below, 1) ** 2 >= CLIFF * (1 + (values > top).sum())
         return float(top) if is_pile and is_common(values == top, HANDFUL) else math.inf
 
     if not len(values):

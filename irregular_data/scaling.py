@@ -151,8 +151,9 @@ class Scaling:
             scales.append(_scale(replace(variable, kind=kind), sample.value[rows], owner[rows], sample.persons))
             if variable.role == "outcome":
                 gaps.append(np.diff(sample.time[rows])[np.diff(owner[rows]) == 0])
-                if variable.kind in ("auto", "positive") and not variable.bounds:
-                    bounds[variable.name] = evident_bounds(sample.value[rows], owner[rows], sample.persons)
+                if variable.kind not in ("continuous", "binary") and not variable.bounds:
+                    low, high = evident_bounds(sample.value[rows], owner[rows], sample.persons)
+                    bounds[variable.name] = max(low, 0.0) if variable.kind in ("positive", "count") else low, high
         gaps.append(np.diff(sample.time)[np.diff(owner) == 0])
         usual = [_usual_gap(gap[gap > 0], horizon) for gap in gaps if (gap > 0).any()]
         static = tuple(_static(str(name), column, cohort.persons) for name, column in cohort.static.items())

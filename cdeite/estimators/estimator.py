@@ -61,7 +61,7 @@ class Estimator(Part):
         settings: The learning rate, and the rest of how networks are trained.
         events: The reasons for ending follow-up that are events, and not censoring. By default, death and discharge.
         usual_care: Also learn how the cohort was treated, for `Plan.usual()`.
-        likelihoods: By name, the distribution of any outcome that is neither continuous nor binary.
+        likelihoods: By name, any outcome's distribution. By default it is found from its kind and its values.
 
     Example:
         >>> estimator = cdeite.Estimator(heads=[cdeite.heads.IntensityWeights()], horizon=6)
@@ -327,6 +327,11 @@ class Estimator(Part):
     def history_(self) -> pd.DataFrame:
         """A row for each check of each network in training: its `update`, `training_loss` and `held_out_loss`."""
         return self.fitted.history
+
+    @property
+    def likelihoods_(self) -> dict[str, Likelihood]:
+        """By name, the likelihood of each outcome that is not Gaussian."""
+        return dict(self.fitted.ensemble.regression.likelihoods)
 
     @property
     def weights_(self) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from irregular_data.privacy import HANDFUL, shared
 from irregular_data.scaling import MAX_CATEGORIES, MOST_LEVELS
 from irregular_data.variables import Variable
 
-FEW_LEVELS = 7  # More are a score only if they start near zero. Otherwise they are a rounded measurement, as SpO2 is.
+FEW_LEVELS = 7  # More are a score only if whole and from near zero. Otherwise they are a rounded measurement.
 NEAR_ZERO = 3
 SMALL_COUNT = 10  # The most that a count's median may be, zeros aside.
 LOW_COUNTS = 0.05  # The least share of a count that is 0 or 1. Further from zero, a Gaussian is close enough.
@@ -37,23 +37,23 @@ def choose(
     """By the outcome's kind or, if that is "auto", by its values. None stands for the Gaussian."""
     if outcome.kind not in ("auto", "ordinal"):
         return {"binary": Bernoulli(), "count": NegativeBinomial()}.get(outcome.kind)
-    levels = shared(values, person)
     if outcome.kind == "ordinal":
-        if not 2 <= len(levels) <= MAX_CATEGORIES:
+        if not 2 <= len(levels := shared(values, person)) <= MAX_CATEGORIES:
             raise DataError(
                 f"{outcome.name!r} is declared 'ordinal', and {len(levels)} of its values are shared by {HANDFUL} "
                 f"persons or more. That must be 2 to {MAX_CATEGORIES}. Declare it 'continuous', or give its levels in "
                 f"likelihoods={{{outcome.name!r}: cdeite.likelihoods.Ordinal([0, 1, 2])}}."
             )
         return Ordinal(levels)
-    if not levels or values.min() == values.max():
+    if np.count_nonzero(np.bincount(person)) < HANDFUL or values.min() == values.max():
         return None
     if np.isin(values, (0, 1)).all():
         return Bernoulli()
-    positive, most = values[values > 0], MOST_LEVELS if levels[0] <= NEAR_ZERO else FEW_LEVELS
-    is_amount = values.min() >= 0
-    is_whole = is_amount and (values % 1 == 0).all()
-    is_count = is_whole and np.median(positive) <= SMALL_COUNT and (values <= 1).mean() >= LOW_COUNTS
+    positive, is_amount = values[values > 0], values.min() >= 0
+    is_whole = (values[values != 0] % 1 > 0).mean() <= STRAY  # Readings that share a time are averaged into halves.
+    levels = shared(values, person) if len(np.unique(values[:1000])) <= 2 * MOST_LEVELS else []
+    most = MOST_LEVELS if is_whole and min(levels, default=0) <= NEAR_ZERO else FEW_LEVELS
+    is_count = is_whole and is_amount and np.median(positive) <= SMALL_COUNT and (values <= 1).mean() >= LOW_COUNTS
     is_score = 2 <= len(levels) <= most and np.isin(positive if is_amount else values, levels).mean() >= 1 - STRAY
     # A count thins out towards its greatest values, and a score stops short.
     if is_score and (not is_count or (positive == levels[-1]).mean() >= 2 * STRAY):

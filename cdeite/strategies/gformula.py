@@ -5,8 +5,8 @@ is a quicker way to the same answer. Otherwise that forecast, under the average 
 variate for the rollout. Most of the sampling error cancels, and a rule that always does the same is its schedule.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from cdeite.strategies.fixed_plans import encode_histories, forecast_from
 from cdeite.strategies.incidence import Survival
 from cdeite.strategies.rollout import COURSES, Moment, Rollout, Start
 from cdeite.training.state_regression import fit_state_regression, measured_until
+from irregular_data.bounds import OPEN
 from irregular_data.decision import Treatments
 from irregular_data.errors import DataError
 from irregular_data.policy import Policy, delivered, grouped, is_adaptive, split
@@ -58,6 +59,14 @@ class GFormula(Strategy):
 
     def member(self, encoder: Encoder, model: SequenceModel) -> SequenceModel:
         return model
+
+    def prepare(self, data: TrainingData, rescale: Callable[[TrainingData], TrainingData]) -> TrainingData:
+        """A likelihood that the user gave knows its own bounds, so none is inferred for its outcome."""
+        likelihoods_for(data.cohort, self.likelihoods)  # Any refusal comes before the training.
+        scaling = data.layout.scaling
+        own = {one.name: one.bounds or OPEN for one in scaling.variables if one.name in self.likelihoods}
+        scaling = replace(scaling, bounds=scaling.bounds | own)
+        return rescale(replace(data, layout=replace(data.layout, scaling=scaling)))
 
     def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
         ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))

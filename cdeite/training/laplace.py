@@ -80,7 +80,7 @@ def _newton(
         (slopes,) = torch.autograd.grad(-likelihood.log_prob(scores, values).sum(), scores, create_graph=True)
         for slope, left in zip(slopes.T, own, strict=True):
             (bends,) = torch.autograd.grad(slope.sum(), scores, retain_graph=True)
-            blocks.append(left.T @ torch.cat([bends[:, [index]] * right for index, right in enumerate(own)], 1))
+            blocks.append(torch.cat([left.T @ (bends[:, [index]] * right) for index, right in enumerate(own)], 1))
     # A log density need not be concave. Where it bends the wrong way, it is trusted no further than that bend says.
     roots, axes = torch.linalg.eigh(torch.cat(blocks))
     covariance = torch.linalg.inv(axes * roots.abs() @ axes.T + precision[free].diag())

@@ -18,10 +18,12 @@ from cdeite.training.laplace import regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
 from irregular_data.errors import DataError
+from irregular_data.privacy import HANDFUL
 from solvers.control import Control
 
 PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
 EM_ROUNDS = 3
+ARTEFACT = 10  # Times the 99th percentile of an amount's positive values.
 
 
 @torch.no_grad()
@@ -38,6 +40,7 @@ def fit_state_regression(ensemble: Ensemble, data: TrainingData) -> None:
             rows.append(features_before(ensemble, control, control.lane[steps[chosen]], control.clock[steps[chosen]]))
             values.append(torch.from_numpy(part.value[part.variable == outcome])[chosen])
         table, seen = torch.cat(rows), torch.cat(values)
+        seen = without_artefacts(seen) if likelihood.bounds == (0, np.inf) else seen
         _fit(ensemble.regression, columns, likelihood, table, seen, random)
         with np.errstate(all="ignore"):
             fitted = np.nanmedian(likelihood.mean(ensemble.regression(table)[:, 0, columns]))
@@ -46,6 +49,13 @@ def fit_state_regression(ensemble: Ensemble, data: TrainingData) -> None:
                 f"{data.cohort.variables[outcome].name!r} averages {seen.mean():.3g}, but {type(likelihood).__name__} "
                 f"was fitted to a mean of {fitted:.3g}. Check that its `log_prob` and `mean` agree."
             )
+
+
+def without_artefacts(amounts: Float[Tensor, " rows"]) -> Float[Tensor, " rows"]:
+    """Large values make up much of the mean, so only one far past the others, such as a 9999, is cut back."""
+    positive = amounts[amounts > 0].sort(descending=True).values
+    rank = max(len(positive) // 100, HANDFUL)
+    return amounts.clamp(max=ARTEFACT * positive[rank]) if len(positive) > 2 * rank else amounts
 
 
 def _fit(

@@ -104,6 +104,7 @@ def test_the_regression_recovers_a_scores_slope_and_its_shared_cuts():
         ("auto", lambda random, n: random.normal(17, 3, n).round(), type(None)),  # A rate of breathing.
         ("auto", lambda random, n: random.normal(98, 2.5, n).clip(max=100).round(), type(None)),  # A saturation.
         ("auto", lambda random, n: random.normal(80, 60, n).clip(min=0).round(), type(None)),  # Urine.
+        ("auto", lambda random, n: random.integers(2, 11, n) / 10, type(None)),  # A share of oxygen.
         ("auto", lambda random, n: np.zeros(n), type(None)),
         ("continuous", lambda random, n: random.poisson(1.5, n), type(None)),
         ("positive", lambda random, n: random.random(n) < 0.5, type(None)),

@@ -27,6 +27,7 @@ def diary(size=300, days=10):
         "pain": random.binomial(3, 0.6 - 0.3 * acting),
         "spo2": random.normal(98.5 + acting, 2).clip(max=100).round(),
     }
+    columns["bleed"][-1, -1] = 999_999  # An error of charting.
     subject, time = np.indices(shape)
     columns |= {"subject": subject, "time": time, "drug": drug}
     return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
@@ -48,8 +49,8 @@ def forecast(model, cohort):
 
 
 def test_each_outcome_gets_its_likelihood_and_its_known_effect(model, forecast):
-    names = [type(one).__name__ for one in model.fitted.ensemble.likelihoods]
-    assert names == ["Hurdle", "NegativeBinomial", "Ordinal", "Gaussian"]
+    names = {name: type(one).__name__ for name, one in model.likelihoods_.items()}
+    assert names == {"bleed": "Hurdle", "fits": "NegativeBinomial", "pain": "Ordinal"}
     on, off = forecast["mean"].mean("subject").values[:, :3]
     np.testing.assert_allclose(on - off, [12, -1.5, -0.9], rtol=0.2)
 
@@ -96,6 +97,14 @@ def test_a_saved_model_streams_values_that_training_lacked_but_none_past_declare
         np.testing.assert_allclose(streamed[name], direct[name], rtol=1e-4, equal_nan=False)
     with pytest.raises(cdeite.DataError, match="'fits' is 61, outside its bounds of 0 to 60"):
         live.update((1, 1, "fits", 61))
+
+
+def test_a_users_likelihood_is_not_held_to_inferred_bounds():
+    cohort = cdeite.read_visits(
+        diary(30, 5)[["subject", "time", "drug", "pain"]], **READ | {"outcomes": "pain", "bounds": {}}
+    )
+    model = cdeite.GCDE(2, likelihoods={"pain": cdeite.likelihoods.NegativeBinomial()}, **QUICK).fit(cohort)
+    assert model.predict(cohort.subset([0]), at=2, after=1, level=0.99)["upper"].item() > 3
 
 
 def test_a_cohort_keeps_its_kinds_and_bounds(tmp_path):
