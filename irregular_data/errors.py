@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 Options = ParamSpec("Options")
 Result = TypeVar("Result")
+MOST_LISTED = 40  # Enough for all of a reader's options.
 
 
 class DataError(ValueError):
@@ -28,8 +29,8 @@ def require_known(what: str, name: object, valid: Collection[object]) -> None:
     close = get_close_matches(str(name), [str(option) for option in valid], n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     options = list(valid)
-    more = f" and {len(options) - 30} more" if len(options) > 30 else ""
-    raise DataError(f"Unknown {what} {name!r}.{hint} Choose from {options[:30]}{more}.")
+    more = f" and {len(options) - MOST_LISTED} more" if len(options) > MOST_LISTED else ""
+    raise DataError(f"Unknown {what} {name!r}.{hint} Choose from {options[:MOST_LISTED]}{more}.")
 
 
 def lists_options(function: Callable[Options, Result]) -> Callable[Options, Result]:

@@ -123,10 +123,11 @@ def _stated(dataset: xr.Dataset, subject: str) -> dict[str, Any]:
     """The options that the dataset's attributes and coordinates give."""
     attrs = {str(name): variable.attrs for name, variable in dataset.data_vars.items()}
     options: dict[str, Any] = {name: dataset.attrs.get(name) for name in ("time_unit", "ties")}
+    options["outcomes"] = None  # For the reader to ask for, unless the roles are stated.
     if any("role" in own for own in attrs.values()):  # A cohort's own export, whose times are exact.
         options["date_only"] = "midnight"
-    for role in ("outcome", "treatment"):
-        options[f"{role}s"] = {name: own.get("kind", "auto") for name, own in attrs.items() if own.get("role") == role}
+        for role in ("outcome", "treatment"):
+            options[f"{role}s"] = {n: own.get("kind", "auto") for n, own in attrs.items() if own.get("role") == role}
     if covariates := [name for name, own in attrs.items() if own.get("role") == "covariate"]:
         options["covariates"] = covariates + [name for name, own in attrs.items() if "role" not in own]
     options["categorical"] = [name for name, own in attrs.items() if own.get("kind") == "category"]
