@@ -46,7 +46,7 @@ class Relevance:
         variable = _variable_of_readings(data.layout)
         treated, *measured = designs(data, data.thinned(np.union1d(data.train, data.validation), SAMPLE_EVENTS))
         scores = [_select(design, variable, data.layout.outcomes) for design in (treated, *measured)]
-        return cls(data.layout, np.stack([scores[0], np.max(scores[1:] or scores[0] * 0, 0)]))
+        return cls(data.layout, np.stack([scores[0], np.max(scores[1:] or [0 * scores[0]], 0)]))
 
     @property
     def is_significant(self) -> np.ndarray:

@@ -22,6 +22,7 @@ from cdeite.strategies.base import Strategy
 from cdeite.training.members import fit_ensemble
 from cdeite.training.natural_gradient import linear_model_for
 from cdeite.training.scales import on_best_scales, on_plain_scales
+from irregular_data.alignment import with_a_measurement
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.layout import until
@@ -68,7 +69,9 @@ class Method:
             ensemble = _blended(members, relevance, seeds) if self.strategy.wants_linear else Ensemble(members)
 
             def assess() -> tuple[Calibration, list[Check]]:
-                checks = check_fit(ensemble, data, relevance) if self.strategy.simulates else []
+                checks = (
+                    check_fit(ensemble, data, relevance) if self.strategy.simulates and data.layout.outcomes else []
+                )
                 return Calibration.fit(ensemble, data), checks
 
             (calibration, checks), weights = fit_ensemble(ensemble, heads, data, assess)
@@ -92,6 +95,8 @@ class Method:
 def _blended(members: Sequence[SequenceModel], relevance: Relevance, seeds: Sequence[int]) -> Ensemble:
     """The members read every variable, and the state space models only those that matter."""
     layout, variables = relevance.layout, relevance.ranked
+    if not layout.outcomes:  # The shares of a blend are learned on them.
+        return Ensemble(members)
     columns = [slot.column for slot in layout.slots if slot.variable in variables]
     nonlinear = [NonlinearStateSpace(layout, seed, columns) for seed in seeds[1:]]
     return Ensemble(members, nonlinear, linear_model_for(layout, variables))
@@ -102,7 +107,7 @@ def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -
     cohort = until(cohort, cohort.ends)
     _require_learnable(cohort)
     refuse_leaks(cohort := pool_rare(cohort), known_in_advance)
-    scaling = Scaling.of(cohort, horizon=horizon)
+    scaling = Scaling.of(cohort := with_a_measurement(cohort), horizon=horizon)
     if horizon > MAX_HORIZON * scaling.time_scale:
         raise DataError(
             f"horizon={horizon:g} is over {MAX_HORIZON:,} times the usual gap between outcomes, {scaling.time_scale:g} "
@@ -122,8 +127,6 @@ def _require_learnable(cohort: Cohort) -> None:
                 f"The {variable.role} {variable.name!r} never occurs in this cohort, whose variables are {found}. "
                 "Check its spelling, or leave it out."
             )
-    measured = np.unique(
-        cohort.offsets.searchsorted(np.flatnonzero(cohort.variable < len(cohort.names("outcome"))), "right") - 1
-    )
-    if (count := len(np.unique(cohort.persons[measured]))) < 2:
-        raise DataError(f"Only {count} person has an outcome. A fit needs one to learn from and one to check on.")
+    if (count := len(np.unique(cohort.persons[cohort.is_informative]))) < 2:
+        what = "an outcome" if cohort.names("outcome") else "a timed row"
+        raise DataError(f"Only {count} person has {what}. A fit needs one to learn from and one to check on.")

@@ -5,14 +5,16 @@ is a quicker way to the same answer. Otherwise that forecast, under the average 
 variate for the rollout. Most of the sampling error cancels, and a rule that always does the same is its schedule.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 
 from cdeite.likelihoods import Bernoulli, Likelihood
+from cdeite.likelihoods.base import require_admissible
+from cdeite.likelihoods.choice import likelihoods_for
 from cdeite.likelihoods.gaussian import expectation, gaussians
 from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
 from cdeite.models.base import SequenceModel
@@ -29,6 +31,7 @@ from cdeite.strategies.fixed_plans import encode_histories, forecast_from
 from cdeite.strategies.incidence import Survival
 from cdeite.strategies.rollout import COURSES, Moment, Rollout, Start
 from cdeite.training.state_regression import fit_state_regression, measured_until
+from irregular_data.bounds import OPEN
 from irregular_data.decision import Treatments
 from irregular_data.errors import DataError
 from irregular_data.policy import Policy, delivered, grouped, is_adaptive, split
@@ -57,9 +60,16 @@ class GFormula(Strategy):
     def member(self, encoder: Encoder, model: SequenceModel) -> SequenceModel:
         return model
 
+    def prepare(self, data: TrainingData, rescale: Callable[[TrainingData], TrainingData]) -> TrainingData:
+        """A likelihood that the user gave knows its own bounds, so none is inferred for its outcome."""
+        likelihoods_for(data.cohort, self.likelihoods)  # Any refusal comes before the training.
+        scaling = data.layout.scaling
+        own = {one.name: one.bounds or OPEN for one in scaling.variables if one.name in self.likelihoods}
+        scaling = replace(scaling, bounds=scaling.bounds | own)
+        return rescale(replace(data, layout=replace(data.layout, scaling=scaling)))
+
     def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
-        binary = {variable.name: Bernoulli() for variable in data.cohort.variables if variable.kind == "binary"}
-        ensemble.regression = StateRegression(data.layout, data.events, {**binary, **self.likelihoods})
+        ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))
         if ensemble.regression.size or self.usual_care:
             ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
             fit_state_regression(ensemble, data)
@@ -67,6 +77,9 @@ class GFormula(Strategy):
             ensemble.care = UsualCare.fit(data)
 
     def answer(self, ensemble: Ensemble, question: Question) -> Estimate:
+        # Only what the user declared can rule a value out. The next patient may have one that training lacked.
+        binary = {one.name: Bernoulli() for one in ensemble.layout.scaling.variables if one.kind == "binary"}
+        require_admissible(question.decision.history, {**binary, **self.likelihoods})
         if not ensemble.regression.size and not any(map(is_adaptive, question.plans.values())):
             return super().answer(ensemble, question)
         arrays = _roll_out(ensemble, question)
@@ -128,9 +141,12 @@ def _rows(
     if any(policy) or ensemble.regression.size:
         reviews = [rule.every for rule in policy.rules]
         scheduled = Rollout(ensemble, start, course, Policy(), unit, pauses + reviews).run(after)
-    base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
-    base = Forecast(*(part[..., 0, :, :] for part in base))
-    arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
+    if scheduled and not ensemble.layout.outcomes:
+        arrays = _events_alone(adaptive or scheduled)
+    else:
+        base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
+        base = Forecast(*(part[..., 0, :, :] for part in base))
+        arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
     for reason, score in question.judge(subject, given).items():
         arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
     return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
@@ -142,6 +158,13 @@ def _uncorrected(base: Forecast) -> Arrays:
     survival = Survival(np.zeros((*rows, 1, 0)), np.ones((*rows, 1)), np.zeros((*rows, 1)))
     forecast = base._replace(deviations=np.moveaxis(base.deviations, 0, -1))
     return forecast._asdict() | survival._asdict() | {"quantiles": np.zeros((*rows, 0, len(LEVELS)))}
+
+
+def _events_alone(courses: Moment) -> Arrays:
+    """Flags are kept by outcome, so a blank forecast stands in for one. It is NaN where a course failed."""
+    survival = {name: part.mean(0) for name, part in courses.survival._asdict().items()}
+    blank = 0 * survival["event_free"][..., :1]
+    return _uncorrected(Forecast(blank, blank, blank + 1, blank[None])) | survival
 
 
 def _corrected(ensemble: Ensemble, base: Forecast, courses: Moment, scheduled: Moment) -> Arrays:

@@ -50,7 +50,7 @@ def _choose_scaling(data: TrainingData, steps: int) -> Scaling:
     plain, logged = (
         replace(default, scales=Scaling.of(data.cohort, kind).scales) for kind in ("continuous", "positive")
     )
-    if plain == logged:
+    if plain == logged or not outcomes:
         return plain
     rivals = [_on(scaling, replace(data, cohort=data.cohort.take(sample))) for scaling in (plain, logged)]
     fits, everyone = [], np.arange(len(sample))

@@ -13,6 +13,7 @@ from irregular_data.errors import DataError, lists_options, require_known
 from irregular_data.names import key
 from irregular_data.parsing.columns import MEANINGS
 from irregular_data.parsing.options import (
+    Bounds,
     Censored,
     Conversions,
     DateOnly,
@@ -54,6 +55,7 @@ def read_xarray(
     follow_up: Any = None,
     units: Mapping[str, str] | None = None,
     convert: Conversions | None = None,
+    bounds: Bounds | None = None,
     ties: Ties | None = None,
     repeats: Repeats | None = None,
     date_only: DateOnly | None = None,
@@ -77,7 +79,7 @@ def read_xarray(
         subject: The dimension of subjects.
         time: A shared axis, or a coordinate over subjects and visits.
         end, reported, person: Variables or coordinates, like the columns of `read_visits`.
-        covariates, static, categorical, follow_up, units, convert, ties, repeats, date_only, max_hold, missing,
+        covariates, static, categorical, follow_up, units, convert, bounds, ties, repeats, date_only, max_hold, missing,
             censored, decimal, dayfirst, time_format, encoding, sheet, ignore_columns: As in `read_events`.
 
     Returns:
@@ -121,14 +123,17 @@ def _stated(dataset: xr.Dataset, subject: str) -> dict[str, Any]:
     """The options that the dataset's attributes and coordinates give."""
     attrs = {str(name): variable.attrs for name, variable in dataset.data_vars.items()}
     options: dict[str, Any] = {name: dataset.attrs.get(name) for name in ("time_unit", "ties")}
+    options["outcomes"] = None  # For the reader to ask for, unless the roles are stated.
     if any("role" in own for own in attrs.values()):  # A cohort's own export, whose times are exact.
         options["date_only"] = "midnight"
-    for role in ("outcome", "treatment"):
-        options[f"{role}s"] = {name: own.get("kind", "auto") for name, own in attrs.items() if own.get("role") == role}
+        for role in ("outcome", "treatment"):
+            options[f"{role}s"] = {n: own.get("kind", "auto") for n, own in attrs.items() if own.get("role") == role}
     if covariates := [name for name, own in attrs.items() if own.get("role") == "covariate"]:
         options["covariates"] = covariates + [name for name, own in attrs.items() if "role" not in own]
     options["categorical"] = [name for name, own in attrs.items() if own.get("kind") == "category"]
     options["units"] = {name: own["units"] for name, own in attrs.items() if "units" in own}
+    # In a dataset from elsewhere, `bounds` is the name of another variable.
+    options["bounds"] = {name: own["bounds"] for name, own in attrs.items() if {"role", "bounds"} <= own.keys()}
     options |= {name: name for name in ("person", "reported") if name in dataset.coords}
     if "follow_up_start" in dataset.coords:
         columns = {name: dataset[f"follow_up_{name}"].values for name in ("start", "stop", "reason")}
