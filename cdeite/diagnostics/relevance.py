@@ -61,6 +61,12 @@ class Relevance:
         order = order[(is_outcome | drives | predicts | (widths.sum() <= AMPLE))[order]]
         return order[(is_outcome | drives)[order] | (widths[order].cumsum() <= AMPLE)].tolist()
 
+    @property
+    def columns(self) -> list[int]:
+        """The readings of `ranked`. A category's first level follows from its others, so it is left out."""
+        slots = self.layout.slots
+        return [slot.column for variable in self.ranked for slot in slots if slot.variable == variable and slot.level]
+
     def table(self) -> pd.DataFrame:
         variables, drives = self.layout.scaling.variables[: self.scores.shape[1]], self.is_significant[0]
         columns = {

@@ -62,11 +62,14 @@ class Method:
         with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
             data = self.strategy.prepare(data, on_best_scales if self.encoder.takes_logs else on_plain_scales)
             seeds = np.random.SeedSequence(data.seed).generate_state(networks).tolist()
-            members = [self.member(model, data.device) for model in self.encoder.members(data, seeds)]
+            relevance = Relevance.fit(data)
+            # The shares of a blend are learned on the outcomes. In one, the networks matter less, so there are fewer.
+            blends = self.strategy.wants_linear and data.layout.outcomes > 0
+            own = seeds[: max(networks // 2, 2)] if blends else seeds
+            members = [self.member(model, data.device) for model in self.encoder.members(data, own)]
             for head in heads:
                 head.prepare(data)
-            relevance = Relevance.fit(data)
-            ensemble = _blended(members, relevance, seeds) if self.strategy.wants_linear else Ensemble(members)
+            ensemble = _blended(members, relevance, seeds) if blends else Ensemble(members)
 
             def assess() -> tuple[Calibration, list[Check]]:
                 checks = (
@@ -94,12 +97,9 @@ class Method:
 
 def _blended(members: Sequence[SequenceModel], relevance: Relevance, seeds: Sequence[int]) -> Ensemble:
     """The members read every variable, and the state space models only those that matter."""
-    layout, variables = relevance.layout, relevance.ranked
-    if not layout.outcomes:  # The shares of a blend are learned on them.
-        return Ensemble(members)
-    columns = [slot.column for slot in layout.slots if slot.variable in variables]
-    nonlinear = [NonlinearStateSpace(layout, seed, columns) for seed in seeds[1:]]
-    return Ensemble(members, nonlinear, linear_model_for(layout, variables))
+    layout, columns = relevance.layout, relevance.columns
+    nonlinear = [NonlinearStateSpace(layout, seed, sorted(columns)) for seed in seeds[1:]]
+    return Ensemble(members, nonlinear, linear_model_for(layout, columns))
 
 
 def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -> tuple[Cohort, Scaling]:

@@ -38,6 +38,7 @@ class Ensemble(nn.Module):
     """The members, perhaps blended with state space models, and the auxiliary models that a rollout needs."""
 
     shares: Float[Tensor, "families outcomes"]
+    nonlinear: Any  # A list of sequence models.
 
     def __init__(
         self,
@@ -46,9 +47,8 @@ class Ensemble(nn.Module):
         linear: LinearStateSpace | None = None,
     ) -> None:
         super().__init__()
-        self.members, self.networks, self.nonlinear = list(members), nn.ModuleList(members), list(nonlinear)
+        self.members, self.networks, self.nonlinear = list(members), nn.ModuleList(members), nn.ModuleList(nonlinear)
         self.layout, self.linear, self.visits = members[0].layout, linear, Visits(members[0].layout.readings)
-        self.state_spaces = nn.ModuleList(nonlinear)
         self.regression = StateRegression(self.layout, [], {})
         self.chart: Chart | None = None
         self.care: UsualCare | None = None
@@ -81,6 +81,11 @@ class Ensemble(nn.Module):
         """The states at the end of the control, from these or from a record's start. Those left out stay out."""
         parts = self.parts
         return {name: parts[name].advance(state, control) for name, state in (states or dict.fromkeys(parts)).items()}
+
+    def prune(self) -> None:
+        """Let go of any state space models that have no share."""
+        _, nonlinear, linear = self.shares.any(1)
+        self.nonlinear, self.linear = self.nonlinear[: None if nonlinear else 0], self.linear if linear else None
 
     def without_draws(self, states: States) -> States:
         """The states that `emit` needs. A rollout corrects `forecast`, so one nonlinear model serves for them all."""
@@ -122,7 +127,7 @@ class Ensemble(nn.Module):
         pooled, shares = [], []
         for share, (family, models) in zip(self.shares.numpy(), self._all_families.items(), strict=True):
             if parts := [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)]:
-                pooled.append(_pool(parts))
+                pooled.append(_pool(parts, models[0].resampling))
                 shares.append(share)
         blend = Forecast.mixture(pooled, np.stack(shares)) if len(pooled) > 1 else pooled[0]
         return Forecast(*(part.take(future.first_alike, -3) for part in blend))
@@ -132,9 +137,12 @@ class Ensemble(nn.Module):
         return dict(zip(FAMILIES, (self.members, self.nonlinear, [self.linear] if self.linear else []), strict=True))
 
 
-def _pool(parts: Sequence[Forecast]) -> Forecast:
-    """The mean of bootstrap replicates errs by their variance, plus that variance over their count."""
+def _pool(parts: Sequence[Forecast], resampling: float) -> Forecast:
+    """The mean of bootstrap replicates errs by their variance, plus that variance over their count.
+
+    Replicates whose weights went only part of the way to a bootstrap's differ by only that part as much.
+    """
     if len(parts) == 1:
         return parts[0]
     weights = np.full((len(parts), parts[0].mean.shape[-1]), 1 / len(parts))
-    return Forecast.mixture(parts, weights, (len(parts) + 1) / (len(parts) - 1))
+    return Forecast.mixture(parts, weights, (len(parts) + 1) / (len(parts) - 1) / resampling**2)

@@ -28,9 +28,9 @@ from solvers.density import Beliefs, Dynamics, filter_readings
 from solvers.density.steps import INFLATION, LINK, LOG_NOISE, OUTPUT, SKEW, SKIP, TERMS
 from solvers.linear import STATES
 
-TRAITS = 5  # States that start out all but constant.
+TRAITS = 4  # States that start out all but constant.
 WIDTH = 32  # Of the layer that mixes the exposures.
-OUTCOME_WEIGHT = 3.0  # Of an outcome's loss, beside a covariate's.
+OUTCOME_WEIGHT = 1.5  # Of an outcome's loss, beside a covariate's.
 DAY = (3, 500)  # A daily rhythm is modelled if a day is within this many usual gaps between outcomes.
 GROWTH = 0.05  # Of a forecast's steps. They stay short, as those between real readings are.
 # The paces of the terms of a reading that may vary with the exposures, and of the rows of a variable's response.
@@ -68,8 +68,8 @@ class NonlinearStateSpace(SequenceModel):
         self.first_mean = nn.Parameter(torch.zeros(1 + layout.static, STATES))
         self.first_spread = nn.Parameter(torch.zeros(STATES))
         self.mixing, self.drive = nn.Linear(known, WIDTH), nn.Linear(known + WIDTH, STATES)
-        self.drift = nn.Parameter(torch.randn(3, STATES, STATES) * torch.tensor([0.1, 0.05, 0])[:, None, None])
-        self.readout = nn.Parameter(0.1 * torch.randn(variables, STATES, STATES))
+        self.drift = nn.Parameter(torch.randn(3, STATES, STATES) * torch.tensor([0.3, 0.15, 0])[:, None, None])
+        self.readout = nn.Parameter(0.2 * torch.randn(variables, STATES, STATES))
         spreads = torch.tensor([[0.02, 0.15]] * STATES + [[0.1, 0.5]] * STATES + [[0, 0]] * 2)
         self.terms = nn.Parameter(torch.randn(variables, known + WIDTH, TERMS) * spreads[:, 0])
         usual, response = torch.randn(variables, TERMS) * spreads[:, 1], 0.02 * torch.randn(variables, SKIP + 1, STATES)

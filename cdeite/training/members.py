@@ -38,7 +38,7 @@ def fit_ensemble(
     if len(ensemble.families) > 1:
         stack(ensemble, data)
     assessed = assess()
-    if fit:
+    if fit and ensemble.linear:
         data.trainer.run([_refine(fit, data)], "Refining", torch.device("cpu"))
     return assessed, combined[0].table(first) if combined[0].weighing else None
 

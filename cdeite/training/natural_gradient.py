@@ -20,12 +20,8 @@ STRIDES, DISTANCE = (0.3, 1.0), 33.0
 TAILS = 4  # Degrees of freedom of the Student priors, which let a large effect stay large.
 
 
-def linear_model_for(layout: Layout, variables: Sequence[int]) -> LinearStateSpace | None:
-    """A model of as many of these as it can take, the outcomes first, or None if even those are too many."""
-    # A category's first level follows from its others.
-    ranked = [
-        slot.column for variable in variables for slot in layout.slots if slot.variable == variable and slot.level
-    ]
+def linear_model_for(layout: Layout, ranked: Sequence[int]) -> LinearStateSpace | None:
+    """A model of as many of these readings as it can take, the outcomes first, or None if even those are too many."""
     for count in range(min(len(ranked), max(MOST_VARIABLES, layout.outcomes)), layout.outcomes - 1, -1):
         model = LinearStateSpace(layout, sorted(ranked[:count]))
         if model.points.shape[1] <= MOST_PARAMETERS:

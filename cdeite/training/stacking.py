@@ -11,6 +11,7 @@ from cdeite.models.ensemble import FAMILIES, Ensemble
 
 # Dirichlet's. Where data are too few to tell the families apart, they are also too few for the more flexible ones.
 PRIOR = np.array([1.0, 2.0, 3.0])
+LEAST_SHARE = 0.1  # What a state space family adds with less does not pay for its time, or for its errors further on.
 STEPS = 200  # Of the grid over the shares.
 
 
@@ -22,7 +23,10 @@ def stack(ensemble: Ensemble, data: TrainingData) -> None:
     rows = [FAMILIES.index(name) for name in families]
     for outcome in range(data.layout.outcomes):
         own = control.readings.channel.numpy() == outcome
-        ensemble.shares[rows, outcome] = torch.from_numpy(posterior_shares(misses[own], person[own], PRIOR[rows]))
+        shares = posterior_shares(misses[own], person[own], PRIOR[rows])
+        shares[1:] *= shares[1:] >= LEAST_SHARE
+        ensemble.shares[rows, outcome] = torch.from_numpy(shares / shares.sum())
+    ensemble.prune()
 
 
 def posterior_shares(
