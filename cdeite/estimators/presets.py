@@ -147,7 +147,7 @@ class CFGODE(Preset):
     Args:
         training: "gcomputation", as in `GCDE`, or the papers' "balancing": a regression on the plan under
             `heads.Balancing` and `heads.InterferenceBalancing`, which stays confounded.
-        strength: Of those two heads.
+        strength: Of those two heads. The default barely balances, since real balance can reverse an effect.
         sweeps: The most edges that an effect travels; see `heads.GraphCoupling`.
         horizon: The furthest that forecasts will reach. This and the other arguments are those of `Estimator`.
 
@@ -157,7 +157,7 @@ class CFGODE(Preset):
 
     evolving: ClassVar[bool] = False
     training: str = "gcomputation"
-    strength: float = 0.5
+    strength: float = 0.005
     sweeps: int = 4
 
     def _own_heads(self) -> list[Head]:
