@@ -18,7 +18,7 @@ FADING = 0.3  # The weight of each new reading in that mean.
 Table = Float[Tensor, "rows columns"]
 
 
-class Design(NamedTuple):
+class Observations(NamedTuple):
     """Some moments of some records, with what was known at each and what happened."""
 
     person: Int[Tensor, " rows"]

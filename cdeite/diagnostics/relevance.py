@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cdeite.diagnostics.associations import (
     SUMMARIES,
-    Design,
+    Observations,
     baseline_at_knots,
     critical_z,
     residuals,
@@ -80,7 +80,7 @@ class Relevance:
         return table.iloc[[*self.ranked, *np.flatnonzero(~table["selected"])]]
 
 
-def designs(data: TrainingData, subjects: Positions) -> list[Design]:
+def designs(data: TrainingData, subjects: Positions) -> list[Observations]:
     """A sample of the moments at which treatment could change, and then of each outcome's readings."""
     width, random = SUMMARIES * data.layout.readings, np.random.default_rng(data.seed)
     share, parts = min(MOST_ROWS, MOST_CELLS // width) / len(subjects), []
@@ -91,7 +91,7 @@ def designs(data: TrainingData, subjects: Positions) -> list[Design]:
         summaries = summaries_at_knots(control)
         for knots, targets in (decisions(data.layout, control), *_readings(data.layout, control)):
             kept = random.permutation(len(knots))[: round(share * len(some))]
-            own.append(Design(*take((*known, summaries), knots[kept]), targets[kept]))
+            own.append(Observations(*take((*known, summaries), knots[kept]), targets[kept]))
         parts.append(own)
     return [concatenate(each) for each in zip(*parts, strict=True)]
 
@@ -110,7 +110,9 @@ def _readings(layout: Layout, control: Control) -> list[tuple[Int[Tensor, " rows
     return [(control.previous[readings.step[one]], values[one, None]) for one in own]
 
 
-def _select(design: Design, variable: Int[np.ndarray, " readings"], outcomes: int) -> Float[np.ndarray, " variables"]:
+def _select(
+    design: Observations, variable: Int[np.ndarray, " readings"], outcomes: int
+) -> Float[np.ndarray, " variables"]:
     scores, owner = np.full(variable.max() + 1, np.nan), variable.repeat(SUMMARIES)
     table, is_open = torch.cat([design.summaries.flatten(1), design.targets], 1), np.arange(len(scores)) >= outcomes
     given = torch.cat([design.baseline, table[:, : outcomes * SUMMARIES]], 1)

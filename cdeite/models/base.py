@@ -107,7 +107,7 @@ class SequenceModel(nn.Module, ABC):
     def learn(self, data: TrainingData, adjustment: Adjustment, most_updates: int | None = None) -> Job:
         """Train on a Bayesian bootstrap of the persons."""
         random = np.random.default_rng(self.seed)
-        resampled = 1 + self.resampling * (data.bootstrap(random) - 1)
+        resampled = self.resampling * data.bootstrap(random) + (1 - self.resampling)
 
         def run(subjects: Positions, random: np.random.Generator, progress: float) -> Batch:
             self.constrain()

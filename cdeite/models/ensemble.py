@@ -100,7 +100,8 @@ class Ensemble(nn.Module):
             for name, model in present.items():
                 # Shares are learned for the outcomes only. A covariate takes their mean, among those that model it.
                 weights.append(weight := np.zeros(self.layout.readings))
-                weight[model.columns], weight[: len(share)] = share.mean() / len(present), share / len(present)
+                weight[model.columns], weight[: len(share)] = share.mean() if len(share) else 1, share
+                weight /= len(present)
                 emitted.append(model.emit(states[name], static).cpu())
         shares = np.array(weights) / np.sum(weights, 0)
         mean, log_scale = torch.stack(emitted).unbind(-1)

@@ -55,12 +55,7 @@ class Fading(encoders.Encoder):
         return FadingModel(layout, seed)
 
 
-def whole_numbers(cohort):
-    """With the outcome rounded, so that it can pass for a count."""
-    return replace(cohort, value=np.where(cohort.variable == 0, cohort.value.round(), cohort.value))
-
-
-MANUAL, TRAINING = manual_classes(), whole_numbers(cdeite.datasets.icu(24).cohort)
+MANUAL, TRAINING = manual_classes(), cdeite.datasets.icu(24).cohort
 AT, AFTER, HORIZON = 9.0, [0.5, 2.0, 4.0], 4
 PLANS = {"none": Plan.stop(), "treat": Plan().rate("norepinephrine", 0.1, start=0.25).bolus("fluid", 500, at=1)}
 NUMBERS = ["mean", "lower", "upper", "mean_lower", "mean_upper"]
@@ -69,7 +64,7 @@ ESTIMATORS = {name: kind for name, kind in CATALOGUE.items() if not issubclass(k
     "all heads": partial(cdeite.Estimator, encoders.SDE(), ALL_HEADS),
     "all heads on g-computation": partial(cdeite.GCDE, encoder=encoders.PathCDE(), heads=ALL_HEADS),
     "the manual's sequence model": partial(cdeite.GCDE, encoder=MANUAL["Recurrent"](hidden=8)),
-    "the manual's likelihood": partial(cdeite.GCDE, likelihoods={"map": MANUAL["NegativeBinomial"]()}),
+    "the manual's likelihood": partial(cdeite.GCDE, likelihoods={"map": MANUAL["Student"]()}),
     "advance and emit alone": partial(cdeite.GCDE, encoder=Fading(), linear=False),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -207,7 +202,7 @@ def test_choices_several_outcomes_and_orders_at_visits(name, device):
     simulation = cdeite.datasets.outpatients(12)
     model = ESTIMATORS[name](horizon=simulation.horizon, device=device, **TINY)
     model.set_params(likelihoods=model.likelihoods and {"crp": model.likelihoods["map"]})
-    model.fit(whole_numbers(simulation.cohort))
+    model.fit(simulation.cohort)
     forecast = model.predict(simulation.cohort, at=simulation.at, after=[30, 90], plans=simulation.plans)
     assert forecast["outcome"].values.tolist() == ["crp", "haemoglobin"]
     assert_ordered(forecast, ("lower", "upper"), ("mean_lower", "mean_upper"))
