@@ -41,7 +41,7 @@ class GCDE(Preset):
     rested on the recorded history. A forecast rolls that model forward under the plan.
 
     Args:
-        linear: Blend the networks with a linear state space model, by their held-out errors.
+        linear: Blend the networks with linear and nonlinear state space models, by their held-out errors.
         horizon: The furthest that forecasts will reach. This and the other arguments are those of `Estimator`.
 
     Example:

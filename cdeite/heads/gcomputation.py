@@ -10,7 +10,7 @@ class GComputation(Head):
     """Learn only each next measurement, and forecast by rolling that model forward under the plan.
 
     Args:
-        linear: Also fit a linear state space model, and blend it with the networks by their held-out errors.
+        linear: Also fit linear and nonlinear state space models, and blend them with the networks by held-out error.
 
     Example:
         >>> estimator = cdeite.Estimator(cdeite.encoders.PathCDE(), [cdeite.heads.GComputation()], horizon=6)
