@@ -25,7 +25,7 @@ from irregular_data.clock import SECONDS
 from irregular_data.layout import Layout
 from solvers.control import Control, Sparse, offsets_of
 from solvers.density import Beliefs, Dynamics, filter_readings
-from solvers.density.steps import INFLATION, LINK, LOG_NOISE, OUTPUT, SKEW, SKIP, TERMS
+from solvers.density.steps import LINK, LOG_NOISE, OUTPUT, SKIP, TERMS
 from solvers.linear import STATES
 
 TRAITS = 4  # States that start out all but constant.
@@ -36,7 +36,7 @@ GROWTH = 0.05  # Of a forecast's steps. They stay short, as those between real r
 # The paces of the terms of a reading that may vary with the exposures, and of the rows of a variable's response.
 # What is slow here is what could mimic the curve from the index, and leave it unlearned.
 TERM_PACES = torch.tensor([0.3] * (2 * STATES) + [1.0, 1.0])
-RESPONSE_PACES = torch.ones(SKIP + 1, 1).index_put((torch.tensor([SKEW, INFLATION, SKIP]),), torch.tensor(0.25))
+RESPONSE_PACES = torch.tensor([1, 1, 1, 1, 2, 0.25])[:, None]
 
 
 class Belief(NamedTuple):

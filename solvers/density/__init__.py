@@ -32,7 +32,7 @@ class Dynamics(NamedTuple):
     drive: Float[Tensor, "steps states"]
     drift: Float[Tensor, "3 states states"]
     readout: Float[Tensor, "variables states states"]
-    response: Float[Tensor, "variables 7 states"]
+    response: Float[Tensor, "variables 6 states"]
     terms: Float[Tensor, "readings terms"]  # In the order of `control.readings.by_channel`.
 
 

@@ -16,7 +16,7 @@ MOST_INNOVATION, MOST_SQUARE = 4.0, 16.0  # In the readings' units, and as a squ
 LEAST_NOISE, MOST_LOG_NOISE = 1e-4, 6.0  # Of a variance.
 
 INTO, TARGET, VOLATILITY = 0, 2, 4  # The matrices of `drift`. Each is followed by its transpose.
-LOADING, LINK, OUTPUT, NOISE, SKEW, INFLATION, SKIP = range(7)  # The rows of a variable's `response`.
+LOADING, LINK, OUTPUT, NOISE, SKEW, SKIP = range(6)  # The rows of a variable's `response`.
 SLOPE, BIAS, OFFSET, LOG_NOISE, TERMS = 0, STATES, 2 * STATES, 2 * STATES + 1, 2 * STATES + 2  # A reading's `terms`.
 SPREAD, SLOPES, TRANSITION, CARRIED, FIRST, SECOND, THIRD, WEIGHTS, _TRANSPOSED, WORK = range(10)  # Scratch matrices.
 
@@ -149,15 +149,19 @@ def absorb(
 ) -> tuple[float, float]:
     """Kalman's update, unless the value is NaN. Returns the mean and variance that were expected.
 
-    The belief also answers the squared z-score, which lets it follow a sudden jump. The mean's answer averages 0.
+    Each state's gain also answers the squared z-score, which lets it follow a sudden jump. That term shrinks with the
+    share of the variance that is signal, or a run of readings that were smoother than expected would push it away.
     """
-    mean, variance, _, _, cross, _ = _expect(readout, response, terms, belief, work)
+    mean, variance, noise, _, cross, _ = _expect(readout, response, terms, belief, work)
     if not np.isnan(value):
-        innovation, square = _clipped(value - mean, variance)
-        gain, inflation = cross * (1 / variance), square * row(response, INFLATION)
+        (innovation, square), gain = _clipped(value - mean, variance), cross * (1 / variance)
         for i in range(STATES):
-            add(belief, i, response[INFLATION, i] * inflation - element(cross, i) * gain)
-        add(belief, MEAN, innovation * gain + (square - 1) * row(response, SKEW))
+            add(belief, i, -element(cross, i) * gain)
+        add(
+            belief,
+            MEAN,
+            gain * (innovation + (square - 1) * (variance - noise) / np.sqrt(variance) * row(response, SKEW)),
+        )
     return mean, variance
 
 
@@ -169,14 +173,16 @@ def absorb_adjoint(
     (readout, response, terms), (d_readout, d_response, d_terms, d_moments, d_belief) = inputs, d
     mean, variance, noise, slope, cross, units = _expect(readout, response, terms, belief, work)
     (innovation, square), (values, steepness) = _clipped(value - mean, variance), _outputs(units)
-    d_mean, pulled, inflated = row(d_belief, MEAN), times(cross, d_belief), times(row(response, INFLATION), d_belief)
-    add(d_response, SKEW, (square - 1) * d_mean)
-    add(d_response, INFLATION, 2 * square * inflated)
-    d_square = total(d_mean * row(response, SKEW) + inflated * row(response, INFLATION)) * (square < MOST_SQUARE)
-    along = total(d_mean * cross)
+    d_mean, pulled, skew = row(d_belief, MEAN), times(cross, d_belief), row(response, SKEW)
+    along, skewed = total(d_mean * cross), total(d_mean * cross * skew)
+    per_signal = (square - 1) / (variance * np.sqrt(variance))
+    add(d_response, SKEW, per_signal * (variance - noise) * d_mean * cross)
+    d_square = skewed * (variance - noise) / (variance * np.sqrt(variance)) * (square < MOST_SQUARE)
     d_expected = d_moments[0] - (along + 2 * innovation * d_square) / variance * (abs(innovation) < MOST_INNOVATION)
     d_variance = d_moments[1] + (total(pulled * cross) - innovation * (along + innovation * d_square)) / variance**2
+    d_variance += skewed * per_signal * (1.5 * noise / variance - 0.5)
     d_cross = (innovation * d_mean - 2 * pulled) * (1 / variance) + d_variance * slope
+    d_cross += per_signal * (variance - noise) * d_mean * skew
     d_slope = d_variance * cross + times(d_cross, belief)
 
     weights, d_weights, output = work[WEIGHTS:], work[THIRD], row(response, OUTPUT)
@@ -185,7 +191,7 @@ def absorb_adjoint(
         add(d_belief, i, 0.5 * (element(slope, i) * d_cross + element(d_cross, i) * slope))
         put(d_weights, i, element(d_slope, i) * (output * steepness))
     add(d_belief, MEAN, d_expected * (row(response, LOADING) + skip * inner))
-    d_noise = d_variance * noise * (noise < np.exp(MOST_LOG_NOISE))
+    d_noise = (d_variance - skewed * per_signal) * noise * (noise < np.exp(MOST_LOG_NOISE))
     d_loading, through = d_slope + d_expected * row(belief, MEAN), times(d_slope, weights[0])
     d_outputs = d_expected * output + d_noise * row(response, NOISE), through * output
     d_bias = _units_adjoint(belief, weights, units, d_outputs, (d_belief, d_weights), work)

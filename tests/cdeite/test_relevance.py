@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import cdeite
 from cdeite import Plan
@@ -80,3 +81,12 @@ def test_shares_go_to_the_blend_that_errs_least_and_to_the_prior_where_none_does
     own = random.normal(size=(20_000, 3)) * [0.5, 0.25, 1]
     np.testing.assert_allclose(posterior_shares(noise + own, person, prior), np.array([4, 16, 1]) / 21, atol=0.03)
     np.testing.assert_allclose(posterior_shares(noise.repeat(3, 1), person, prior), prior / 6, atol=0.01)
+
+
+def test_a_run_of_smooth_readings_does_not_push_the_belief_away(model):
+    """As when a monitor repeats one value, far more often than any training record was measured."""
+    rows = pd.DataFrame({"subject": 0, "time": np.arange(10_000) / 1000, "y": 0.5, "drug": 0})
+    record = cdeite.read_visits(rows, outcomes=["y"], treatments={"drug": "rate"}, time_unit="day")
+    belief = model.fitted.states(model.fitted.decide(record, None))["nonlinear 0"].moments[0]
+    assert belief[-1].abs().max() < 5
+    assert torch.linalg.eigvalsh(belief[:-1]).min() > 0

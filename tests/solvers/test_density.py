@@ -16,7 +16,7 @@ CONTROL = step_through(EVENTS, np.zeros(2), np.array([3.0, 3.0]), step=1, variab
 
 def problem():
     generator, steps = torch.Generator().manual_seed(0), CONTROL.steps
-    shapes = [(steps, STATES)] * 2 + [(3, STATES, STATES), (2, STATES, STATES), (2, 7, STATES), (7, s.TERMS)]
+    shapes = [(steps, STATES)] * 2 + [(3, STATES, STATES), (2, STATES, STATES), (2, 6, STATES), (7, s.TERMS)]
     raw = [(0.2 * torch.randn(shape, generator=generator)).requires_grad_() for shape in [*shapes, (2, 17, STATES)]]
     relax, *rest, start = raw
     covariance = start[:, :STATES] @ start[:, :STATES].mT
@@ -48,12 +48,13 @@ def plainly(dynamics, start):
                 expected = own[s.LOADING] @ mean + skip * (slope @ mean + offset) + own[s.OUTPUT] @ units
                 loading = own[s.LOADING] + skip * slope + jacobian @ own[s.OUTPUT]
                 cross = covariance @ loading
-                variance = loading @ cross + (terms[s.LOG_NOISE] + own[s.NOISE] @ units).exp() + s.LEAST_NOISE
+                noise = (terms[s.LOG_NOISE] + own[s.NOISE] @ units).exp()
+                variance = loading @ cross + noise + s.LEAST_NOISE
                 innovation = (VALUES[k] - expected).clamp(-s.MOST_INNOVATION, s.MOST_INNOVATION)
                 square = (innovation**2 / variance).clamp(max=s.MOST_SQUARE)
-                mean = mean + cross * innovation / variance + (square - 1) * own[s.SKEW]
-                inflation = square * own[s.INFLATION].outer(own[s.INFLATION])
-                covariance = covariance - cross.outer(cross) / variance + inflation
+                skew = (square - 1) * (variance - noise) / variance.sqrt() * own[s.SKEW]
+                mean = mean + cross * (innovation + skew) / variance
+                covariance = covariance - cross.outer(cross) / variance
                 moments.append(torch.stack([expected, variance]))
         finals.append(torch.cat([covariance, mean[None]]))
     return torch.stack(moments), torch.stack(finals)
