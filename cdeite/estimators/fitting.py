@@ -62,9 +62,9 @@ class Method:
         with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
             data = self.strategy.prepare(data, on_best_scales if self.encoder.takes_logs else on_plain_scales)
             seeds = np.random.SeedSequence(data.seed).generate_state(networks).tolist()
-            relevance = Relevance.fit(data)
+            relevance, has_outcomes = Relevance.fit(data), data.layout.outcomes > 0
             # The shares of a blend are learned on the outcomes. In one, the networks matter less, so there are fewer.
-            blends = self.strategy.wants_linear and data.layout.outcomes > 0
+            blends = self.strategy.blends and has_outcomes
             own = seeds[: max(networks // 2, 2)] if blends else seeds
             members = [self.member(model, data.device) for model in self.encoder.members(data, own)]
             for head in heads:
@@ -72,9 +72,7 @@ class Method:
             ensemble = _blended(members, relevance, seeds) if blends else Ensemble(members)
 
             def assess() -> tuple[Calibration, list[Check]]:
-                checks = (
-                    check_fit(ensemble, data, relevance) if self.strategy.simulates and data.layout.outcomes else []
-                )
+                checks = check_fit(ensemble, data, relevance) if self.strategy.simulates and has_outcomes else []
                 return Calibration.fit(ensemble, data), checks
 
             (calibration, checks), weights = fit_ensemble(ensemble, heads, data, assess)

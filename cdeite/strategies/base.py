@@ -47,8 +47,8 @@ class Strategy(ABC):
         """The encoder's model, with whatever this strategy adds to it."""
 
     @property
-    def wants_linear(self) -> bool:
-        """Whether to blend the members with a linear state space model."""
+    def blends(self) -> bool:
+        """Whether to blend the members with state space models."""
         return False
 
     def check(self, cohort: Cohort) -> None:

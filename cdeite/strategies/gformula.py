@@ -54,7 +54,7 @@ class GFormula(Strategy):
     usual_care: bool
 
     @property
-    def wants_linear(self) -> bool:
+    def blends(self) -> bool:
         return self.linear
 
     def member(self, encoder: Encoder, model: SequenceModel) -> SequenceModel:

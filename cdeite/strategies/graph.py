@@ -48,8 +48,8 @@ class OnGraph(Strategy):
     others: Mapping[str, str] = field(default_factory=dict)  # For a plan's name, that of the neighbours', if another.
 
     @property
-    def wants_linear(self) -> bool:
-        return self.alone.wants_linear
+    def blends(self) -> bool:
+        return self.alone.blends
 
     def member(self, encoder: Encoder, model: SequenceModel) -> SequenceModel:
         return self.alone.member(encoder, model)
