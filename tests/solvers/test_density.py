@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from solvers.density import Dynamics, filter_readings
-from solvers.density import steps as s
+from solvers.density import Dynamics, filter_readings, steps as s
 from solvers.linear import STATES
 from solvers.schedule import Events, Kind, step_through
 
