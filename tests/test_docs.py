@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("cdeite.training.loop.LEAST_UPDATES", 1)  # The same code, in a shorter fit.
-    monkeypatch.setattr("cdeite.training.members.LINEAR_STEPS", 20)
+    monkeypatch.setattr("cdeite.training.members.LINEAR_STEPS", 25)
     names = {}
     for block in BLOCK.findall(page.read_text()):
         exec(compile(block, page.name, "exec"), names)

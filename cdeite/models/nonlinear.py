@@ -33,8 +33,8 @@ WIDTH = 32  # Of the layer that mixes the exposures.
 OUTCOME_WEIGHT = 1.5  # Of an outcome's loss, beside a covariate's.
 DAY = (3, 500)  # A daily rhythm is modelled if a day is within this many usual gaps between outcomes.
 GROWTH = 0.05  # Of a forecast's steps. They stay short, as those between real readings are.
-# The paces of the terms of a reading that may vary with the exposures, and of the rows of a variable's response.
-# What is slow here is what could mimic the curve from the index, and leave it unlearned.
+# Factors on the weights for a reading's terms, and on the rows of a variable's response, which scale how fast each is
+# learned. The slow ones could mimic the curve from the index to the reading, which would then never be learned.
 TERM_PACES = torch.tensor([0.3] * (2 * STATES) + [1.0, 1.0])
 RESPONSE_PACES = torch.tensor([1, 1, 1, 1, 2, 0.25])[:, None]
 
