@@ -96,8 +96,7 @@ class Aim:
                 if is_event
                 else answer.extras[self.name]
             )
-            mean, *draws = np.moveaxis(own, -1, 0)
-            deviations = (np.array(draws) - mean) / np.sqrt(len(draws))
+            mean, deviations = own[..., 0], np.moveaxis(own[..., 1:], -1, 0)
         noise = np.random.default_rng(0).normal(size=(len(deviations), SCORE_DRAWS // 2))
         values = mean + np.tensordot(np.column_stack([np.zeros(len(noise)), noise, -noise]), deviations, (0, 0))
         if self.kind == "within":

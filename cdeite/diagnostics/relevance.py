@@ -43,7 +43,7 @@ class Relevance:
 
     @classmethod
     def fit(cls, data: TrainingData) -> "Relevance":
-        variable = _variable_of_readings(data.layout)
+        variable = variable_of_readings(data.layout)
         treated, *measured = designs(data, data.thinned(np.union1d(data.train, data.validation), SAMPLE_EVENTS))
         scores = [_select(design, variable, data.layout.outcomes) for design in (treated, *measured)]
         return cls(data.layout, np.stack([scores[0], np.max(scores[1:] or [0 * scores[0]], 0)]))
@@ -55,7 +55,7 @@ class Relevance:
     @property
     def ranked(self) -> list[int]:
         """The variables to model closely: the outcomes, what predicts treatment, and then what predicts them."""
-        (drives, predicts), widths = self.is_significant, np.bincount(_variable_of_readings(self.layout))
+        (drives, predicts), widths = self.is_significant, np.bincount(variable_of_readings(self.layout))
         is_outcome = np.arange(len(widths)) < self.layout.outcomes
         order = np.lexsort((-np.nan_to_num(self.scores).max(0), ~drives, ~is_outcome))
         order = order[(is_outcome | drives | predicts | (widths.sum() <= AMPLE))[order]]
@@ -132,5 +132,5 @@ def _threshold(readings: int) -> float:
     return critical_z(2 * SUMMARIES * max(readings, AMPLE), FALSE_ALARMS)
 
 
-def _variable_of_readings(layout: Layout) -> Int[np.ndarray, " readings"]:
+def variable_of_readings(layout: Layout) -> Int[np.ndarray, " readings"]:
     return np.array([slot.variable for slot in layout.slots[: layout.readings]])

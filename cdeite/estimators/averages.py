@@ -4,7 +4,6 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Bool, Float, Int
 
-from cdeite.diagnostics.calibration import gaussian_width
 from cdeite.estimators.results import Answer
 from irregular_data.errors import DataError
 
@@ -27,9 +26,8 @@ def average_effect(answer: Answer, level: float) -> xr.Dataset:
 
     mean = _mean(effects, counted)
     # The model's errors are shared between subjects, so they are averaged before they are squared.
-    variance = np.square(_mean(deviations, counted, 1)).sum(0)
-    variance += _sampling_variance(effects - mean, counted, answer.decision.cohort.persons)
-    reach = gaussian_width(level) * np.sqrt(variance)
+    sampling = _sampling_variance(effects - mean, counted, answer.decision.cohort.persons)
+    reach = answer.reach(_mean(deviations, counted, 1), level, sampling)
     values = {"mean": mean, "lower": mean - reach, "upper": mean + reach, "subjects": counted.sum(0)}
     flags = {"flagged_share": share, "flagged": flagged, "reason": _commonest(reason, at_risk, flagged)}
     result = answer.dataset(values | flags, ("after", "outcome"), level)

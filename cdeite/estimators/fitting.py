@@ -9,6 +9,7 @@ import torch
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.checks import Check, check_fit
+from cdeite.diagnostics.natural_course import check_natural_course
 from cdeite.diagnostics.positivity import Positivity
 from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.fitted import Fitted
@@ -76,7 +77,10 @@ class Method:
                 return Calibration.fit(ensemble, data), checks
 
             (calibration, checks), weights = fit_ensemble(ensemble, heads, data, assess)
-            self.strategy.complete(ensemble, data)
+            self.strategy.complete(ensemble, data, relevance.columns)
+            # The filters' own forecasts are not those of an outcome that has its own likelihood.
+            checks = [check for check in checks if check.outcome not in ensemble.regression.likelihoods]
+            checks += check_natural_course(ensemble, data)
         positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
         return Fitted(
             self.strategy,
@@ -86,8 +90,7 @@ class Method:
             horizon,
             data.trainer.history,
             relevance=relevance,
-            # The filters' own forecasts are not those of an outcome that has its own likelihood.
-            checks=[check for check in checks if check.outcome not in ensemble.regression.likelihoods],
+            checks=checks,
             heads=heads,
             weights=weights,
         )

@@ -19,6 +19,7 @@ from cdeite.estimators.migrations import migrate
 from cdeite.estimators.saving import FORMAT, digest
 from cdeite.models.chart import Chart
 from cdeite.models.ensemble import Ensemble
+from cdeite.models.monitoring import Monitoring
 from cdeite.models.nonlinear import NonlinearStateSpace
 from cdeite.models.state_regression import StateRegression
 from cdeite.models.state_space import LinearStateSpace
@@ -62,6 +63,7 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
         ensemble = Ensemble(members, nonlinear, saved["linear"] and LinearStateSpace(layout, saved["linear"]))
         ensemble.regression = StateRegression(layout, saved["events"], rebuild(saved["likelihoods"]))
         ensemble.chart = saved["chart"] and Chart(layout, **saved["chart"])
+        ensemble.monitoring = saved["monitoring"] and Monitoring(layout, **saved["monitoring"])
         ensemble.care = saved["care"] and UsualCare(layout, method.solver, **saved["care"])
     try:
         ensemble.load_state_dict({name: torch.tensor(array) for name, array in section("ensemble.").items()})

@@ -34,16 +34,23 @@ RENAMED_WITH_DECODER = {
 
 
 def migrate(saved: Saved, arrays: Arrays) -> tuple[Saved, Arrays]:
-    if saved["format"] < 2:  # It had one set of widths, whether or not treatment changed.
+    version = saved["format"]
+    if version < 2:  # It had one set of widths, whether or not treatment changed.
         arrays["calibration"] = np.stack([arrays["calibration"]] * 2)
-    if saved["format"] < 3:  # It had not learned by when a choice is set, or an outcome first measured.
+    if version < 3:  # It had not learned by when a choice is set, or an outcome first measured.
         arrays["support.chosen_by"] = np.full_like(arrays["support.latest"], np.inf)
         arrays["support.measured_by"] = np.full_like(arrays["support.values"][0], np.inf)
         arrays["support.has_baseline"] = np.array([True])
-    if saved["format"] < 4:
+    if version < 4:
         layout = Layout(Scaling.from_dict(saved["scaling"]))
         saved = _description(saved, layout)
         arrays = _arrays(arrays, layout, has_regression=bool(saved["events"] or saved["likelihoods"]["mapping"]))
+    if version < 5:  # Its visits ignored the chart, its hazards had no interactions, and its errors were Gaussian.
+        layout, name = Layout(Scaling.from_dict(saved["scaling"])), "ensemble.regression.weights"
+        missing = len(StateRegression(layout, [], {}).weights) - len(arrays[name])
+        arrays[name] = np.pad(arrays[name], ((0, missing), (0, 0), (0, 0)))
+        arrays["ensemble.credence"] = arrays["ensemble.shares"]
+        arrays["ensemble.least_freedom"], saved["monitoring"] = np.array([np.inf]), None
     return saved, arrays
 
 

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 
 from cdeite.diagnostics.calibration import Calibration, gaussian_width
 from cdeite.diagnostics.checks import Check
+from cdeite.diagnostics.intervals import half_width
 from cdeite.diagnostics.positivity import THRESHOLD
 from cdeite.likelihoods.gaussian import as_parameters, gaussians
 from cdeite.likelihoods.mixtures import LEVELS
@@ -101,7 +102,7 @@ class Answer:
 
     def prediction(self, level: float) -> xr.Dataset:
         self._require_outcomes()
-        reach, intervals = gaussian_width(level) * self._standard_error, []
+        reach, intervals = self.reach(self.forecast.deviations, level), []
         for index, likelihood in enumerate(self.ensemble.likelihoods):
             intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
         mean_lower, mean_upper = self._feasible(np.stack(intervals, -1))
@@ -125,6 +126,10 @@ class Answer:
             result["dose"] = ((*DIMENSIONS[:3], "treatment"), self.extras["dose"])
         return result
 
+    def reach(self, deviations: np.ndarray, level: float, known: np.ndarray | float = 0.0) -> np.ndarray:
+        """The half-width of an interval for anything with these posterior draws, and this further variance."""
+        return half_width(deviations, level, self.ensemble.least_freedom.item(), known)
+
     def width(self, level: float) -> Table:
         """A measurement interval's half-width in standard deviations."""
         decision, until, times = self.decision, np.nanmax(self.after), self.times[:, None]
@@ -143,7 +148,7 @@ class Answer:
     def effect(self, level: float) -> xr.Dataset:
         """The first plan minus the second."""
         mean, deviations = self.contrast
-        reach = gaussian_width(level) * np.sqrt(np.square(deviations).sum(0))
+        reach = self.reach(deviations, level)
         support, reason = self.weaker
         values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
         flags = {"support": support, "flagged": reason != "", "reason": reason}
@@ -175,10 +180,10 @@ class Answer:
         spread = self._in_units(np.maximum(centre, 0) + 0.5) - self._in_units(np.maximum(centre, 0) - 0.5)
         unsure = np.nan_to_num(1 / (1 + (self._standard_error / (UNSURE * spread)).clip(max=1e6) ** 4))
         scores = {name: score[..., None] for name, score in self.scores.items()} | {"the solve failed": 1.0 - failed}
+        outcomes = np.array(self.decision.cohort.names("outcome"))
         for check in (check for check in self.checks if not check.passed):
-            scores[check.meaning] = np.where(
-                np.array(self.decision.cohort.names("outcome")) == check.outcome, FAILED, 1
-            )
+            # An outcome is among the event-free, so a fault in an event touches them all.
+            scores[check.meaning] = np.where(check.outcome in self.events or outcomes == check.outcome, FAILED, 1)
         support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
         # What the data lack explains more than the model's uncertainty, which is named only when it stands alone.
         for index, score in enumerate(scores.values()):

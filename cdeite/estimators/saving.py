@@ -12,7 +12,7 @@ from cdeite.estimators.fitted import Fitted
 from cdeite.parts import Part, describe
 from irregular_data.archive import write_archive
 
-FORMAT = 4
+FORMAT = 5
 
 
 def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
@@ -31,6 +31,7 @@ def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
         "events": fitted.events,
         "likelihoods": describe(ensemble.regression.likelihoods),
         "chart": ensemble.chart and ensemble.chart.shape,
+        "monitoring": ensemble.monitoring and ensemble.monitoring.shape,
         "care": ensemble.care and ensemble.care.shape,
     }
     arrays = {"calibration": fitted.calibration.ratios}

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from cdeite.diagnostics.calibration import gaussian_width
 from cdeite.diagnostics.positivity import grid
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.results import DIMENSIONS, require_level, weakest
@@ -43,8 +42,8 @@ def survival(
     values = {}
     for name in Survival._fields:
         draws = np.moveaxis(answer.extras[name], 3, 0)
-        mean, *others = draws[:, :, 0] - draws[:, :, 1] if contrast else draws
-        reach = gaussian_width(level) * np.sqrt(np.square(others - mean).mean(0))
+        draws = draws[:, :, 0] - draws[:, :, 1] if contrast else draws
+        mean, reach = draws[0], answer.reach(draws[1:], level)
         most = np.maximum(answer.times[:, None], 1e-300) if name == "event_free_time" else np.array(1.0)
         bounds = (mean - reach, mean + reach) if contrast else most * around_probability(mean / most, reach / most)
         for suffix, table in zip(("", "_lower", "_upper"), (mean, *bounds), strict=True):

@@ -37,6 +37,15 @@ def stratified_design(seed: int, draws: int, visits: int, readings: int) -> Visi
     return VisitDraws(*(np.stack(part, 1) for part in zip(*rows, strict=True)))
 
 
+def stratified_normals(seed: int, draws: int, visits: int, size: int) -> Float[np.ndarray, "draws visits size"]:
+    """A Latin hypercube at each visit, which reaches any tail. A draw and its twin get the same numbers."""
+    rows, shape = [], (draws // 2, size)
+    for visit in range(visits):
+        random = np.random.default_rng([seed, visit, 3])
+        rows.append(ndtri((random.random(shape).argsort(0) + random.random(shape)) / shape[0]))
+    return np.tile(np.stack(rows, 1), (2, 1, 1))
+
+
 def orthogonal_design(seed: int, draws: int, visits: int, readings: int) -> VisitDraws:
     """Its noise is ±1, and orthogonal between nearby visits, so that very few draws get a variance right."""
     rows, pairs = [], draws // 2

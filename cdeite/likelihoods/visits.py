@@ -1,6 +1,5 @@
 """When and what gets measured, learned from a cohort, and futures drawn from that."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from cdeite.likelihoods.random_numbers import CHOICES, VisitDraws
+from cdeite.likelihoods.random_numbers import CHOICES, VisitDraws, orthogonal_design
 from irregular_data.cohort import offsets_of, spans
 from irregular_data.errors import DataError
 from solvers.control import Control
@@ -40,6 +39,7 @@ class Visits(nn.Module):
 
     It ignores the state. If measuring does not itself change the outcome, every schedule of visits
     gives a fixed plan the same expected outcome, so the schedule only has to be a familiar one.
+    Rules and hazards do read the measurements, so rollouts take their visits from `Monitoring`.
     """
 
     gaps: Tensor
@@ -63,33 +63,45 @@ class Visits(nn.Module):
         table[visit, control.readings.channel.long()] = innovations.cpu().double().nan_to_num().clamp(-4, 4)
         seen, table = ~table.isnan(), table.nan_to_num()
         gaps = control.clock[steps].diff()[control.lane[steps].diff() == 0]
-        if (in_burst := gaps < BURST).double().mean() > 0.25:  # A burst is simulated as one visit.
-            gaps = gaps[~in_burst]
+        if has_bursts(gaps):  # A burst is simulated as one visit.
+            gaps = gaps[gaps >= BURST]
         gaps = gaps[gaps > 0] if (gaps > 0).any() else torch.ones(1)
-        self.gaps.copy_(torch.from_numpy(_evenly(gaps.sort().values.numpy(), CHOICES)))
+        self.gaps.copy_(torch.from_numpy(evenly(gaps.sort().values.numpy(), CHOICES)))
         patterns, counts = np.unique(seen.numpy(), axis=0, return_counts=True)
-        self.patterns.copy_(torch.from_numpy(patterns[_evenly(np.arange(len(counts)).repeat(counts), CHOICES)]))
+        self.patterns.copy_(torch.from_numpy(patterns[evenly(np.arange(len(counts)).repeat(counts), CHOICES)]))
         # Shrink towards independence for pairs seldom read together.
         power = table.square().T @ seen.double() + 20
-        correlation = (table.T @ table / (power * power.T).sqrt()).fill_diagonal_(1)
-        values, vectors = torch.linalg.eigh(correlation)
-        root = vectors * values.clamp(min=0).sqrt() @ vectors.T
-        self.mixing.copy_(root / root.norm(dim=0))
+        self.mixing.copy_(correlation_root(table.T @ table / (power * power.T).sqrt()))
 
-    def draw(self, end: float, draws: int, seed: int, design: Callable[[int, int, int, int], VisitDraws]) -> Schedule:
-        """Visits until past `end`, from a design in `random_numbers`."""
+    def pick(self, numbers: VisitDraws) -> Schedule:
+        """The visits that these random numbers stand for, each timed from the one before."""
         gaps, patterns, mixing = (buffer.numpy() for buffer in (self.gaps, self.patterns, self.mixing))
         if np.isnan(gaps).any():
             raise DataError("This file holds no model of visits, which rules need. Fit the estimator again.")
-        count = int(1.5 * end / gaps.mean()) + 8
+        return Schedule(gaps[numbers.gap], patterns[numbers.pattern], numbers.noise @ mixing)
+
+    def draw(self, end: float, draws: int, seed: int) -> Schedule:
+        """Visits until past `end`."""
+        count = int(np.nan_to_num(1.5 * end / self.gaps.mean().item())) + 8
         while True:
-            gap, pattern, noise = design(seed, draws, count, len(mixing))
-            if (time := gaps[gap].cumsum(1))[:, -1].min() > end * 1.001:
-                return Schedule(time, patterns[pattern], noise @ mixing)
+            gaps, seen, noise = self.pick(orthogonal_design(seed, draws, count, len(self.mixing)))
+            if (time := gaps.cumsum(1))[:, -1].min() > end * 1.001:
+                return Schedule(time, seen, noise)
             count *= 2
 
 
-def _evenly(ranked: np.ndarray, count: int) -> np.ndarray:
+def has_bursts(gaps: Float[Tensor, " gaps"]) -> bool:
+    return bool((gaps < BURST).double().mean() > 0.25)
+
+
+def correlation_root(correlation: Float[Tensor, "size size"]) -> Float[Tensor, "size size"]:
+    """What turns independent standard normal rows into ones with about these correlations, off the diagonal."""
+    values, vectors = torch.linalg.eigh(correlation.fill_diagonal_(1))
+    root = vectors * values.clamp(min=0).sqrt() @ vectors.T
+    return root / root.norm(dim=0)
+
+
+def evenly(ranked: np.ndarray, count: int) -> np.ndarray:
     return ranked[((np.arange(count) + 0.5) / count * len(ranked)).astype(int)]
 
 

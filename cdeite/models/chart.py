@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from cdeite.models.state import take
 from cdeite.recurrences import carry_forward, latest_readings, recur
 from irregular_data.layout import Layout
 from solvers.control import Control
@@ -36,15 +37,18 @@ class Chart(nn.Module):
         self.boluses = [slot.column for slot in layout.slots if slot.kind == Kind.DOSE]
 
     def advance(self, state: ChartState | None, control: Control) -> ChartState:
+        return take(self.at_knots(state, control), control.last_knot)
+
+    def at_knots(self, state: ChartState | None, control: Control) -> ChartState:
         state = state or ChartState(*(torch.zeros(len(control), size) for size in chart_sizes(self.layout)))
-        duration, end = control.durations.float()[:, None], control.last_knot
+        duration, lane = control.durations.float()[:, None], torch.cat([torch.arange(len(control)), control.lane])
         running = carry_forward(control, torch.where(duration > 0, control.inputs, torch.nan), state.running)
         faded = -torch.expm1(-duration / (self.horizon * torch.tensor(MEMORIES)))[:, None]
         pulses = control.moves.dense(control.channels)[:, self.boluses, None].expand(-1, -1, len(MEMORIES))
         added = torch.cat([pulses, control.inputs[..., None] * faded], 1)
         doses = recur(control, state.doses, (1 - faded).expand_as(added).flatten(1), added.flatten(1))
-        age = state.age + (control.knots[end] - control.start).float()[:, None]
-        return ChartState(latest_readings(control, state.latest)[end], running[end], doses[end], age)
+        age = state.age[lane] + (control.knots - control.start[lane]).float()[:, None]
+        return ChartState(latest_readings(control, state.latest), running, doses, age)
 
     def is_measured(self, state: ChartState) -> Bool[np.ndarray, " lanes"]:
         """A visit at an age when real records have none would show the hazards a state that they never saw."""

@@ -15,6 +15,7 @@ from cdeite.likelihoods.visits import Visits
 from cdeite.models.base import SequenceModel
 from cdeite.models.chart import Chart
 from cdeite.models.forecast import Forecast, Future, mixture_moments
+from cdeite.models.monitoring import Monitoring
 from cdeite.models.state import State
 from cdeite.models.state_regression import Predicted, StateRegression, features
 from cdeite.models.state_space import LinearStateSpace
@@ -38,6 +39,8 @@ class Ensemble(nn.Module):
     """The members, perhaps blended with state space models, and the auxiliary models that a rollout needs."""
 
     shares: Float[Tensor, "families outcomes"]
+    credence: Float[Tensor, "families outcomes"]  # The weight of each family's dissent in an interval.
+    least_freedom: Float[Tensor, " 1"]  # Of the Student distribution of a mean's error.
     nonlinear: Any  # A list of sequence models.
 
     def __init__(
@@ -51,8 +54,11 @@ class Ensemble(nn.Module):
         self.layout, self.linear, self.visits = members[0].layout, linear, Visits(members[0].layout.readings)
         self.regression = StateRegression(self.layout, [], {})
         self.chart: Chart | None = None
+        self.monitoring: Monitoring | None = None
         self.care: UsualCare | None = None
         self.register_buffer("shares", torch.eye(len(FAMILIES), 1, dtype=torch.float64).repeat(1, self.layout.outcomes))
+        self.register_buffer("credence", self.shares.clone())
+        self.register_buffer("least_freedom", torch.tensor([2.0]))
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +73,7 @@ class Ensemble(nn.Module):
     def parts(self) -> dict[str, Any]:
         """Everything that follows a record, and so has a state."""
         models = {f"{family} {n}": model for family, each in self.families.items() for n, model in enumerate(each)}
-        others = {"chart": self.chart, "care": self.care}
+        others = {"chart": self.chart, "monitoring": self.monitoring, "care": self.care}
         return models | {name: part for name, part in others.items() if part is not None}
 
     @property
@@ -84,6 +90,8 @@ class Ensemble(nn.Module):
 
     def prune(self) -> None:
         """Let go of any state space models that have no share."""
+        self.credence.copy_(self.shares)
+        self.shares.copy_(self.credence.square() / self.credence.square().sum(0))
         _, nonlinear, linear = self.shares.any(1)
         self.nonlinear, self.linear = self.nonlinear[: None if nonlinear else 0], self.linear if linear else None
 
@@ -125,12 +133,17 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
     def forecast(self, states: States, future: Future) -> Forecast:
-        pooled, shares = [], []
-        for share, (family, models) in zip(self.shares.numpy(), self._all_families.items(), strict=True):
-            if parts := [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)]:
-                pooled.append(_pool(parts, models[0].resampling))
-                shares.append(share)
-        blend = Forecast.mixture(pooled, np.stack(shares)) if len(pooled) > 1 else pooled[0]
+        pooled = [
+            _pool(
+                [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)],
+                models[0].resampling,
+            )
+            for family, models in self.families.items()
+        ]
+        rows = [FAMILIES.index(name) for name in self.families]
+        blend = (
+            Forecast.mixture(pooled, self.shares.numpy()[rows], self.credence.numpy()[rows]) if rows[1:] else pooled[0]
+        )
         return Forecast(*(part.take(future.first_alike, -3) for part in blend))
 
     @property
@@ -146,4 +159,4 @@ def _pool(parts: Sequence[Forecast], resampling: float) -> Forecast:
     if len(parts) == 1:
         return parts[0]
     weights = np.full((len(parts), parts[0].mean.shape[-1]), 1 / len(parts))
-    return Forecast.mixture(parts, weights, (len(parts) + 1) / (len(parts) - 1) / resampling**2)
+    return Forecast.mixture(parts, weights, weights * (len(parts) + 1) / (len(parts) - 1) / resampling**2)

@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cdeite.likelihoods.gaussian import LOG_SCALES, expectation
-from cdeite.likelihoods.random_numbers import orthogonal_design
 from cdeite.likelihoods.visits import Visits
 from irregular_data.layout import Layout
 from solvers.control import Control
@@ -56,7 +55,7 @@ class Future:
 
     def with_visits(self, seed: int) -> Control:
         """The lanes, DRAWS times over, with simulated visits whose readings hold standard noise."""
-        events = self.visits.draw(self.end.max(), DRAWS, seed, orthogonal_design).among(self.treatments, self.end)
+        events = self.visits.draw(self.end.max(), DRAWS, seed).among(self.treatments, self.end)
         return self.layout.control(events, np.tile(self.end, DRAWS), np.tile(self.static, (DRAWS, 1)))
 
     def moments(self, parameters: Float[Tensor, "draws*lanes*after readings 2"]) -> tuple[Draws, Draws]:
@@ -93,14 +92,17 @@ class Forecast(NamedTuple):
 
     @classmethod
     def mixture(
-        cls, parts: Sequence[Forecast], weights: Float[np.ndarray, "parts outcomes"], inflation: float = 1
+        cls,
+        parts: Sequence[Forecast],
+        weights: Float[np.ndarray, "parts outcomes"],
+        dissent: Float[np.ndarray, "parts outcomes"],
     ) -> Forecast:
-        """One of these models is right, with these probabilities. `inflation` scales the variance between them."""
+        """A weighted mean of models. `dissent` weighs each one's squared gap from it, in the variance of that mean."""
         shares = weights[:, None, None, :]
         means, centres, variances = (np.stack([getattr(part, name) for part in parts]) for name in cls._fields[:3])
         mean, (centre, variance) = (shares * means).sum(0), mixture_moments(shares, centres, variances)
         within = [np.sqrt(share) * part.deviations for share, part in zip(shares, parts, strict=True)]
-        return cls(mean, centre, variance, np.concatenate([np.sqrt(inflation * shares) * (means - mean), *within]))
+        return cls(mean, centre, variance, np.concatenate([np.sqrt(dissent)[:, None, None] * (means - mean), *within]))
 
     @classmethod
     def join(cls, parts: Sequence[Forecast], axis: int) -> Forecast:

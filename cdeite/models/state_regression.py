@@ -31,11 +31,16 @@ def bends(index: Float[Tensor, "*rows"]) -> Float[Tensor, "*rows knots"]:
     return (index[..., None] - torch.tensor(KNOTS)).relu()
 
 
+def expansions(index: Float[Tensor, "*rows"], exposures: Float[Tensor, "*#rows some"]) -> Float[Tensor, "*rows more"]:
+    """Its bends, and its products with the exposures: a harm that adds to a risk is a greater ratio in the well."""
+    return torch.cat([bends(index), index[..., None].clamp(-LATEST_LIMIT, LATEST_LIMIT) * exposures], -1)
+
+
 class StateRegression(nn.Module):
     """Its parameters are each event's log hazard, and then those of the outcomes that have their own likelihood."""
 
     index: Float[Tensor, "features parameters"]
-    weights: Float[Tensor, "features+knots 1+draws parameters"]
+    weights: Float[Tensor, "features+more 1+draws parameters"]
 
     def __init__(self, layout: Layout, events: Sequence[str], likelihoods: Mapping[str, Likelihood]) -> None:
         super().__init__()
@@ -48,12 +53,18 @@ class StateRegression(nn.Module):
         }
         readings, *rising = chart_sizes(layout)
         count, self.draws = 1 + 4 * readings + layout.static + 2 * sum(rising), POSTERIOR_DRAWS * bool(self.size)
+        # The features about treatments, without their squares and with them. The record's age follows each run.
+        self.exposures = list(range(count - 2 * sum(rising), count - sum(rising) - 1))
+        self.treatments = [*self.exposures, *(column + sum(rising) for column in self.exposures)]
         self.register_buffer("index", torch.zeros(count, self.size))
-        self.register_buffer("weights", torch.zeros(count + len(KNOTS), 1 + self.draws, self.size))
+        self.register_buffer(
+            "weights", torch.zeros(count + len(KNOTS) + len(self.exposures), 1 + self.draws, self.size)
+        )
 
     def forward(self, rows: Features) -> Predicted:
-        straight, bent = self.weights.split([len(self.index), len(KNOTS)])
-        scores = torch.tensordot(rows, straight, 1) + torch.einsum("ltk,kdt->ldt", bends(rows @ self.index), bent)
+        straight, bent = self.weights.tensor_split([len(self.index)])
+        more = expansions(rows @ self.index, rows[:, None, self.exposures])
+        scores = torch.tensordot(rows, straight, 1) + torch.einsum("ltk,kdt->ldt", more, bent)
         return scores.double().numpy()
 
     def hazards(self, predicted: Predicted) -> Float[np.ndarray, "*rows 1+draws events"]:

@@ -81,12 +81,12 @@ class UsualCare(TreatmentModel):
         self.register_buffer("doses", torch.full((kinds, bins), torch.nan, dtype=torch.float64))
 
     @classmethod
-    def fit(cls, data: TrainingData) -> UsualCare:
+    def fit(cls, data: TrainingData, most_updates: int | None = None) -> UsualCare:
         records, scaling = data.select(data.sample), data.layout.scaling
         process = Process.of(treatments, data.layout, records)
         care = cls(data.layout, data.solver, process.grid.spacing, process.edges.shape[1])
         care.process.edges, care.process.average = process.edges, process.average
-        data.run([care.learn(data, "usual care")], "Modelling usual care")
+        data.run([care.learn(data, "usual care", most_updates)], "Modelling usual care")
         # The bins' edges are doses that single patients got, and drawing a dose needs only their number.
         care.cpu().process.edges = process.edges.where(process.edges.isinf(), 0)
         instants = Instants(records)
@@ -128,6 +128,6 @@ class UsualCare(TreatmentModel):
         ticks = age / self.spacing
         return (np.floor(ticks + 10 * TOLERANCE) + np.ceil(wait / self.spacing) - ticks).round(3) * self.spacing
 
-    def features(self, state: State, chart: ChartState, running: Tensor, static: Tensor) -> Float[Tensor, "lanes _"]:
+    def features(self, state: State, chart: ChartState, static: Tensor) -> Float[Tensor, "lanes _"]:
         """What `decide` and `wait` read, in the order of `PointProcess`."""
-        return torch.cat([self.network.latent(state), running, static, chart.latest, chart.age.log1p()], 1)
+        return torch.cat([self.network.latent(state), chart.running, static, chart.latest, chart.age.log1p()], 1)

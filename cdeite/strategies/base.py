@@ -33,7 +33,7 @@ class Question(NamedTuple):
 class Estimate(NamedTuple):
     forecast: Forecast
     scores: Arrays  # From `Question.judge`.
-    extras: Arrays  # From rollouts: "dose", "quantiles" and the fields of `Survival`.
+    extras: Arrays  # From rollouts: "dose", "quantiles" and the fields of `Survival`, as a mean and its deviations.
 
 
 class Strategy(ABC):
@@ -62,8 +62,8 @@ class Strategy(ABC):
         """The records that the members learn from."""
         return rescale(data)
 
-    def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
-        """Fit any auxiliary models, once the members are trained."""
+    def complete(self, ensemble: Ensemble, data: TrainingData, columns: Sequence[int]) -> None:
+        """Fit any auxiliary models, once the members are trained. `columns` are the readings that matter most."""
         return
 
     def decide(self, scaling: Scaling, cohort: Cohort, at: Any) -> Decision:

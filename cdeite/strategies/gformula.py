@@ -5,7 +5,7 @@ is a quicker way to the same answer. Otherwise that forecast, under the average 
 variate for the rollout. Most of the sampling error cancels, and a rule that always does the same is its schedule.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from cdeite.models.chart import Chart
 from cdeite.models.data import TrainingData, chunks
 from cdeite.models.encoder import Encoder
 from cdeite.models.ensemble import Ensemble, States
-from cdeite.models.forecast import Forecast, mixture_moments
+from cdeite.models.forecast import Draws, Forecast, mixture_moments
 from cdeite.models.state import take
 from cdeite.models.state_regression import StateRegression
 from cdeite.models.treatment import UsualCare
@@ -30,6 +30,7 @@ from cdeite.strategies.base import Arrays, Estimate, Question, Strategy, joined
 from cdeite.strategies.fixed_plans import encode_histories, forecast_from
 from cdeite.strategies.incidence import Survival
 from cdeite.strategies.rollout import COURSES, Moment, Rollout, Start
+from cdeite.training.monitoring import fit_monitoring
 from cdeite.training.state_regression import fit_state_regression, measured_until
 from irregular_data.bounds import OPEN
 from irregular_data.decision import Treatments
@@ -40,7 +41,6 @@ from solvers.threads import one_thread_each, workers
 ROWS, QUERIES = 128, 1024  # The most pairs of a subject and a plan that are simulated at once, and times asked of them.
 ORDERS = 32_000  # The most doses and reviews that they may have between them.
 CHUNK_EVENTS = 16_000  # Of the histories that are encoded at once.
-PAUSES = 8  # The fewest stops in a horizon.
 MOST_REVIEWS = 10_000
 UNSUPPORTED = 0.1  # A plan is flagged if more than this share of its courses are.
 EXTRAS = ("dose", "quantiles", *Survival._fields)
@@ -68,10 +68,11 @@ class GFormula(Strategy):
         scaling = replace(scaling, bounds=scaling.bounds | own)
         return rescale(replace(data, layout=replace(data.layout, scaling=scaling)))
 
-    def complete(self, ensemble: Ensemble, data: TrainingData) -> None:
+    def complete(self, ensemble: Ensemble, data: TrainingData, columns: Sequence[int]) -> None:
         ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))
-        if ensemble.regression.size or self.usual_care:
-            ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
+        ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
+        ensemble.monitoring = fit_monitoring(data, ensemble.chart, columns)
+        if ensemble.regression.size:
             fit_state_regression(ensemble, data)
         if self.usual_care and data.cohort.names("treatment"):
             ensemble.care = UsualCare.fit(data)
@@ -128,19 +129,15 @@ def _rows(
 ) -> Arrays:
     """Arrays that begin with (rows, after), for pairs of a subject and a plan that share a policy."""
     decision, after, scaling = question.decision, question.after, ensemble.layout.scaling
-    history, unit = decision.history.take(subject), scaling.per_model_time(decision.cohort.time_unit)
-    static = torch.tensor(scaling.encode_static(history), dtype=torch.float32)
-    measured_now = ~history.is_treatment & (history.time == decision.at[subject][history.owner])
-    is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
-    start = Start(ensemble.without_draws(states), static, decision.latest[subject], is_visit)
-    pauses = [ensemble.chart.horizon * unit / PAUSES] if ensemble.chart else []
+    own, unit = decision.take(subject), scaling.per_model_time(decision.cohort.time_unit)
+    history, start = own.history, Start.of(ensemble, own, states)
     given, adaptive, scheduled = [course], None, None
     if any(policy):
-        rollout = Rollout(ensemble, start, course, policy, unit, pauses)
+        rollout = Rollout(ensemble, start, course, policy, unit)
         adaptive, course, given = rollout.run(after), rollout.average_course(), rollout.given()
     if any(policy) or ensemble.regression.size:
         reviews = [rule.every for rule in policy.rules]
-        scheduled = Rollout(ensemble, start, course, Policy(), unit, pauses + reviews).run(after)
+        scheduled = Rollout(ensemble, start, course, Policy(), unit, reviews).run(after)
     if scheduled and not ensemble.layout.outcomes:
         arrays = _events_alone(adaptive or scheduled)
     else:
@@ -162,7 +159,7 @@ def _uncorrected(base: Forecast) -> Arrays:
 
 def _events_alone(courses: Moment) -> Arrays:
     """Flags are kept by outcome, so a blank forecast stands in for one. It is NaN where a course failed."""
-    survival = {name: part.mean(0) for name, part in courses.survival._asdict().items()}
+    survival = _risks(courses, courses.latest[..., :0], courses.latest[:0, ..., :0])
     blank = 0 * survival["event_free"][..., :1]
     return _uncorrected(Forecast(blank, blank, blank + 1, blank[None])) | survival
 
@@ -190,10 +187,36 @@ def _corrected(ensemble: Ensemble, base: Forecast, courses: Moment, scheduled: M
         more[..., outcome] = (np.array(draws) - mean[..., outcome]) / np.sqrt(len(draws))
         own = mixture_quantiles(likelihood, parameters[..., 0, :], weights[..., 0])
         quantiles = np.concatenate([quantiles, own[:, :, None]], 2)
+    moments = (part[..., : layout.outcomes] for part in (courses.expected.centre, courses.expected.variance))
+    survival = _risks(courses, expectation(layout, *moments), base.deviations)
     deviations = np.moveaxis(np.concatenate([deviations, more]), 0, -1)
     forecast = Forecast(mean, centre + new_centre - old_centre, variance * new_variance / old_variance, deviations)
-    survival = {name: part.mean(0) for name, part in courses.survival._asdict().items()}
     return forecast._asdict() | survival | {"quantiles": quantiles}
+
+
+def _risks(courses: Moment, outcomes: Draws, deviations: Draws) -> Arrays:
+    """The fields of `Survival`. In place of its draws, each has its mean and then rows like `Forecast.deviations`.
+
+    They are the hazards' posterior draws, the sampling error of the courses, and the errors of the outcomes' forecasts.
+    Such an error moves a risk by as much as the risk follows that outcome from course to course.
+    """
+    if not courses.survival.incidence.size:
+        return {name: part[0, :, :, :1] for name, part in courses.survival._asdict().items()}
+    centred, risks = outcomes - outcomes.mean(0), {}
+    for name, part in courses.survival._asdict().items():
+        draws = np.moveaxis(part if part.ndim == 5 else part[..., None], 3, 0)
+        fitted, mean = draws[0] - draws[0].mean(0), draws.mean(1)
+        slopes = np.einsum("crao,crae->raoe", centred, fitted) / (np.square(centred).sum(0)[..., None] + 1e-12)
+        pairs = np.mean(np.split(fitted, 2), 0)  # Antithetic twins are one independent draw.
+        rows = [
+            mean[:1],
+            (mean[1:] - mean[0]) / np.sqrt(max(len(mean) - 1, 1)),
+            pairs / np.sqrt(len(pairs) * (len(pairs) - 1)),
+            np.einsum("drao,raoe->drae", deviations, slopes),
+        ]
+        stacked = np.moveaxis(np.concatenate(rows), 0, 2)
+        risks[name] = stacked.reshape(*stacked.shape[:3], *part.shape[4:])
+    return risks
 
 
 def _require_possible(ensemble: Ensemble, policy: Policy, until: float) -> None:

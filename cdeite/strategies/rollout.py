@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -12,20 +13,23 @@ from scipy.special import ndtr
 from scipy.stats import mode
 from torch import Tensor
 
-from cdeite.likelihoods.random_numbers import antithetic, stratified_design
+from cdeite.likelihoods.random_numbers import antithetic
 from cdeite.likelihoods.readings import as_charted, draw_readings
 from cdeite.models.ensemble import Ensemble, Expected, States
 from cdeite.models.state import assign, map_state, take
 from cdeite.models.treatment import UsualCare
+from cdeite.strategies.appointments import Appointments
 from cdeite.strategies.incidence import Hazards, Survival, across
 from irregular_data.cohort import offsets_of
-from irregular_data.decision import Treatments
+from irregular_data.decision import Decision, Treatments
 from irregular_data.layout import VALUE_LIMIT
 from irregular_data.policy import Executor, Policy, Table, Times, reached
 from solvers.control import Control
 from solvers.schedule import Events, Kind
 
 COURSES = 32  # That are simulated for each subject and plan.
+COMMON = np.arange(COURSES)[None]  # Every row gets the same random numbers.
+PAUSES = 8  # The fewest stops in a horizon.
 Lanes = Int[np.ndarray, " kept"]
 
 
@@ -37,30 +41,54 @@ class Start(NamedTuple):
     latest: Table
     is_visit: Bool[np.ndarray, " rows"]  # Whether usual care has yet to answer a measurement of that very instant.
 
+    @classmethod
+    def of(cls, ensemble: Ensemble, decision: Decision, states: States) -> Start:
+        history = decision.history
+        static = torch.tensor(ensemble.layout.scaling.encode_static(history), dtype=torch.float32)
+        measured_now = ~history.is_treatment & (history.time == decision.at[history.owner])
+        is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
+        return cls(ensemble.without_draws(states), static, decision.latest, is_visit)
+
 
 class Moment(NamedTuple):
     """Each lane at one time."""
 
     expected: Expected
     survival: Survival  # Since the decision.
+    latest: Table  # The last charted values.
 
 
 class Rollout:
-    """COURSES lanes for each row of `start`. Each lane stops at its own visits, orders and reviews.
+    """Some courses, or lanes, for each row of `start`. Each lane stops at its own visits, orders and reviews.
 
     A query branches off from the stop before it, so that asking changes no course. Times are in the cohort's unit.
     """
 
     def __init__(
-        self, ensemble: Ensemble, start: Start, course: Treatments, policy: Policy, unit: float, pauses: list[float]
+        self,
+        ensemble: Ensemble,
+        start: Start,
+        course: Treatments,
+        policy: Policy,
+        unit: float,
+        reviews: Sequence[float] = (),
+        draws: Int[np.ndarray, "#rows courses"] = COMMON,
     ) -> None:
-        """`unit` is the model's unit of time. `pauses` are periods of further stops, for the hazards' integral."""
+        """`unit` is the model's unit of time. `reviews` are periods of further stops.
+
+        `draws` numbers each course's random numbers.
+        """
         self.ensemble, self.layout, self.seed = ensemble, ensemble.layout, ensemble.members[0].seed
-        self.row, self.draw = np.divmod(np.arange(len(start.latest) * COURSES), COURSES)
+        self.courses, self.draws = draws.shape[1], draws.size
+        self.row = np.arange(len(start.latest)).repeat(self.courses)
+        self.draw = np.broadcast_to(draws, (len(start.latest), self.courses)).ravel()
+        # Hazards and usual care's intensities are read at stops, so those must not be far apart.
+        chart, has_intensities = ensemble.chart, ensemble.regression.size or ensemble.care
+        pauses = [*reviews, *([chart.horizon * unit / PAUSES] if chart and has_intensities else [])]
         self.states, self.static, latest, self.is_visit = take(start, self.row)
         self.executor = Executor(self.layout.scaling.variables, course.take(self.row), policy.rules, latest, pauses)
         self.unit, self.usual = unit, list(policy.usual)
-        self.now, self.visit = np.zeros(len(self.row)), np.zeros(len(self.row), np.int64)
+        self.now, self.appointments = np.zeros(len(self.row)), Appointments(ensemble, self.draw, self.draws)
         # This instant's readings and doses, which the model has yet to be fed.
         self.readings, self.doses = (
             np.full((len(self.row), self.layout.readings), np.nan),
@@ -73,14 +101,14 @@ class Rollout:
     def run(self, after: Float[np.ndarray, " after"]) -> Moment:
         """Arrays that begin with (courses, rows, after)."""
         lanes, end = np.arange(len(self.row)), after.max()
-        schedule = self.ensemble.visits.draw(end / self.unit, COURSES, self.seed, stratified_design)
         expected = self.ensemble.emit(self.states, self.static)
-        moment = Moment(expected, Survival.under(self._hazards(expected), self.now))
+        moment = Moment(expected, Survival.under(self._hazards(expected), self.now), self.executor.latest.copy())
         answers = map_state(lambda part: part[:, None].repeat(len(after), 1), moment)
         waiting = np.tile(after > 0, (len(lanes), 1))
         for stop in count():
             self._treat(stop, reached(end, self.now) & (stop > 0))
-            visit = schedule.time[self.draw, self.visit] * self.unit
+            self._book(np.flatnonzero(self.is_visit | (stop == 0)))
+            visit = self.appointments.time * self.unit
             until = np.minimum(np.minimum(self.executor.next_stop(), visit), self.next_usual.min(1)).clip(max=end)
             lane, query = (waiting & reached(after, until[:, None])).nonzero()
             if len(lane):
@@ -88,18 +116,20 @@ class Rollout:
                 waiting[lane, query] = False
             if not waiting.any():
                 break
-            (self.states, moment), self.now = self._step(lanes, until, moment), until
-            self.is_visit, place = reached(visit, until), (self.draw, self.visit)
-            self._measure(moment.expected, schedule.seen[place] & self.is_visit[:, None], schedule.noise[place])
-            self.visit += self.is_visit
-        return map_state(
-            lambda part: part.reshape(len(lanes) // COURSES, COURSES, *part.shape[1:]).swapaxes(0, 1), answers
-        )
+            if len(active := np.flatnonzero(waiting.any(1))) == len(lanes):
+                self.states, moment = self._step(lanes, until, moment)
+            else:  # Some courses have far more stops than the others.
+                assign((self.states, moment), active, self._step(active, until[active], take(moment, active)))
+            self.now = until
+            self.is_visit = reached(visit, until) & waiting.any(1)
+            self._measure(moment.expected, self.appointments.seen & self.is_visit[:, None], self.appointments.noise)
+        shape = (len(lanes) // self.courses, self.courses)
+        return map_state(lambda part: part.reshape(*shape, *part.shape[1:]).swapaxes(0, 1), answers)
 
     def given(self) -> list[Treatments]:
         """For each course, the doses that every row got."""
         lanes = self.executor.given()
-        return [lanes.take(np.flatnonzero(self.draw == draw)) for draw in range(COURSES)]
+        return [lanes.take(np.flatnonzero(self.draw == draw)) for draw in range(self.courses)]
 
     def average_course(self) -> Treatments:
         """A fixed schedule for each row: the mean of its draws' doses, at the stops that they all share."""
@@ -107,7 +137,7 @@ class Rollout:
         lane, time, doses = map(np.concatenate, zip(*self.shared_stops, strict=True))
         order = lane.argsort(kind="stable")
         rank = np.arange(len(lane)) - np.searchsorted(lane[order], lane[order])
-        order = order[np.lexsort((lane[order], rank, self.row[lane[order]]))].reshape(-1, COURSES)
+        order = order[np.lexsort((lane[order], rank, self.row[lane[order]]))].reshape(-1, self.courses)
         row, time, doses = self.row[lane[order[:, 0]]], time[order].min(1), np.nan_to_num(doses[order], nan=-1)
         mean = doses[:, 0] + (doses - doses[:, :1]).mean(1)  # Exact where the draws agree.
         if choices := [index for index, variable in enumerate(variables) if variable.categories]:
@@ -115,18 +145,18 @@ class Rollout:
         before = np.where(np.diff(row, prepend=-1)[:, None] == 0, np.roll(mean, 1, 0), 0)
         before[np.ix_(np.diff(row, prepend=-1) != 0, choices)] = -1
         stop, variable = ((mean != before * holds) & (mean >= 0)).nonzero()
-        offsets = offsets_of(np.bincount(row[stop], minlength=len(self.row) // COURSES))
+        offsets = offsets_of(np.bincount(row[stop], minlength=len(self.row) // self.courses))
         return Treatments(
-            offsets, time[stop], variable, mean[stop, variable], self.executor.course.known_until[::COURSES]
+            offsets, time[stop], variable, mean[stop, variable], self.executor.course.known_until[:: self.courses]
         )
 
     def _step(self, lanes: Lanes, until: Times, before: Moment) -> tuple[States, Moment]:
         states, expected = self._advance(lanes, until)
         if not self.ensemble.regression.events:
-            return states, Moment(expected, before.survival)
+            return states, Moment(expected, before.survival, self.executor.latest[lanes])
         ends = (self._hazards(before.expected), self._hazards(expected))
         step = across(lambda some, at: self._hazards(self._advance(some, at)[1]), lanes, (self.now[lanes], until), ends)
-        return states, Moment(expected, before.survival.then(step))
+        return states, Moment(expected, before.survival.then(step), self.executor.latest[lanes])
 
     def _advance(self, lanes: Lanes, until: Times) -> tuple[States, Expected]:
         is_all = np.array_equal(lanes, np.arange(len(self.row)))
@@ -158,7 +188,7 @@ class Rollout:
         if care:
             first, uniforms = (
                 doses.shape[1] - len(care.doses),
-                antithetic([self.seed, stop, 2], COURSES, 3 * len(care.doses)),
+                antithetic([self.seed, stop, 2], self.draws, 3 * len(care.doses)),
             )
             whether, which, when = np.split(uniforms[self.draw], 3, 1)
             # What goes on running is known before usual care decides whether to change it.
@@ -177,16 +207,23 @@ class Rollout:
         )
         self.unsummed[shared] = 0
 
+    def _book(self, lanes: Lanes) -> None:
+        if len(lanes):
+            states = self._just_now(lanes, "monitoring") if self.ensemble.monitoring else {}
+            self.appointments.book(lanes, self.now[lanes] / self.unit, states, self.static[lanes])
+
     def _known_to(self, care: UsualCare) -> tuple[Tensor, Float[np.ndarray, "lanes 1"]]:
-        """Its features after this instant's events so far, and the record's age."""
-        lanes, is_input = np.arange(len(self.row)), [slot.kind == Kind.INPUT for slot in self.layout.slots]
+        """Its features, and the record's age."""
+        states = self._just_now(np.arange(len(self.row)), "care")
+        return care.features(states["care"], states["chart"], self.static), states["chart"].age.double().numpy()
+
+    def _just_now(self, lanes: Lanes, part: str) -> States:
+        """The chart and this other part's state, after this instant's events so far."""
+        before = take({name: self.states[name] for name in ("chart", part)}, lanes)
+        states = self.ensemble.advance(before, self._control(lanes, self.now[lanes]))
+        is_input = np.array([slot.kind == Kind.INPUT for slot in self.layout.slots])
         running = torch.from_numpy(np.nan_to_num(self._slots(lanes)[:, is_input])).float()
-        states = self.ensemble.advance(
-            {name: self.states[name] for name in ("chart", "care")}, self._control(lanes, self.now)
-        )
-        return care.features(states["care"], states["chart"], running, self.static), states[
-            "chart"
-        ].age.double().numpy()
+        return states | {"chart": states["chart"]._replace(running=running)}
 
     def _slots(self, lanes: Lanes) -> Float[np.ndarray, "kept slots"]:
         columns, scales, doses = [self.readings[lanes]], self.layout.scaling.scales, self.doses[lanes]

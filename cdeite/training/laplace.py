@@ -1,5 +1,7 @@
 """A generalised linear model of any likelihood, with a Gaussian prior whose width the data choose."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
@@ -10,7 +12,7 @@ from cdeite.models.state_regression import POSTERIOR_DRAWS, Features
 
 LEAST_SPREAD = 1.0  # Features are in standard units already. Stretching one that hardly varies would fit its noise.
 PRECISIONS = (1.0, 100.0)  # Of the prior. With the upper bound, a cohort with few events still admits effects.
-FLAT = 0.01  # The precision of an intercept's prior.
+FLAT, LOOSE = 0.01, 4.0  # The precisions for an intercept, and for a feature that is not to be shrunk.
 ROUNDS = 30
 SETTLED = 1e-3  # A round that moves no weight by this many of its standard errors is the last.
 
@@ -18,9 +20,12 @@ Weights = Float[Tensor, "size features"]
 
 
 def regress(
-    features: Features, values: Tensor, likelihood: Likelihood, random: np.random.Generator
+    features: Features, values: Tensor, likelihood: Likelihood, random: np.random.Generator, loose: Sequence[int] = ()
 ) -> Float[Tensor, "features 1+draws size"]:
-    """The posterior mode, then draws from Laplace's approximation. The first feature is the constant."""
+    """The posterior mode, then draws from Laplace's approximation. The first feature is the constant.
+
+    The features in `loose` keep a wide prior. Many idle features would narrow it, and so shrink their effects.
+    """
     usable = features.isfinite().all(1)
     features, values = features[usable].double(), values[usable].double()
     standardise = (1 / features.std(0, correction=0).clamp(min=LEAST_SPREAD)).diag()
@@ -30,7 +35,8 @@ def regress(
     # A parameter may be in the values' own units, as a location is, so the prior can widen to their spread.
     loosest = PRECISIONS[0] / values.var(0, correction=0).min().clamp(min=1).item()
     precision = torch.full_like(centre, PRECISIONS[1] * loosest)
-    precision[:, 0] = FLAT * loosest
+    precision[:, 0], precision[:, list(loose)] = FLAT * loosest, LOOSE * loosest
+    shrunk = [column for column in range(1, features.shape[1]) if column not in loose]
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
         centre[:, :1], _, settled = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
         if settled:
@@ -42,9 +48,9 @@ def regress(
             break
         # MacKay's update, towards the precision under which the data are most likely.
         variance = torch.zeros_like(weights).masked_scatter(free, covariance.diag())
-        determined = (1 - precision * variance)[:, 1:].sum(1, keepdim=True)
-        power = weights[:, 1:].square().sum(1, keepdim=True) + 1e-12
-        precision[:, 1:] = (determined / power).clamp(loosest, PRECISIONS[1])
+        determined = (1 - precision * variance)[:, shrunk].sum(1, keepdim=True)
+        power = weights[:, shrunk].square().sum(1, keepdim=True) + 1e-12
+        precision[:, shrunk] = (determined / power).clamp(loosest, PRECISIONS[1])
     noise = torch.from_numpy(random.normal(size=(len(covariance), POSTERIOR_DRAWS // 2)))
     draws = weights[..., None].repeat(1, 1, 1 + POSTERIOR_DRAWS)
     draws[free] += torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)

@@ -3,6 +3,8 @@
 Sequential ignorability leaves that regression unconfounded.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -13,7 +15,7 @@ from cdeite.likelihoods.event_times import event_intervals, expected_share
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import beginning, states_before
-from cdeite.models.state_regression import Features, StateRegression, bends, features
+from cdeite.models.state_regression import Features, StateRegression, expansions, features
 from cdeite.training.laplace import regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
@@ -66,12 +68,22 @@ def _fit(
     values: Tensor,
     random: np.random.Generator,
 ) -> None:
-    """A straight fit, and then one that may bend along the first parameter of that."""
-    index = regress(table, values, likelihood, random)[:, 0, :1].float()
+    """A straight fit, and then one that may bend along its index. Neither shrinks the treatments' effects."""
+    index = straight_index(table, values, likelihood, random, model.treatments)
+    table = torch.cat([table, expansions(table @ index, table[:, model.exposures])], 1)
+    model.index[:, columns] = index[:, None]
+    model.weights[..., columns] = regress(table, values, likelihood, random, model.treatments)
+
+
+def straight_index(
+    table: Features, values: Tensor, likelihood: Likelihood, random: np.random.Generator, treatments: Sequence[int] = ()
+) -> Float[Tensor, " features"]:
+    """The weights of a regression's first parameter, but for those of the treatments. Its scores are centred."""
+    index = regress(table, values, likelihood, random, treatments)[:, 0, 0].float()
+    index[list(treatments)] = 0
     scores = (table @ index)[table.isfinite().all(1)]
     index[0] -= scores.mean()
-    model.index[:, columns] = index = index / scores.std(correction=0).clamp(min=1.0)
-    model.weights[..., columns] = regress(torch.cat([table, bends(table @ index[:, 0])], 1), values, likelihood, random)
+    return index / scores.std(correction=0).clamp(min=1.0)
 
 
 def _fit_hazards(ensemble: Ensemble, data: TrainingData, batches: list[Positions], random: np.random.Generator) -> None:

@@ -73,9 +73,8 @@ def test_a_models_own_forecast_of_a_fixed_plan_is_what_its_rollout_gives(estimat
     fitted = estimator(horizon=4, epochs=6, networks=2).fit(train).fitted
     ensemble, after, decision = fitted.ensemble, np.array([1.0, 4.0]), fitted.decide(train.subset(range(8)), 8)
     plan = Plan().bolus(train.names("treatment")[0], 1, at=0.3, every=1.5)
-    static = torch.tensor(fitted.scaling.encode_static(decision.cohort)).float()
-    start = Start(ensemble.without_draws(fitted.states(decision)), static, decision.latest, np.zeros(8, bool))
-    rollout = Rollout(ensemble, start, decision.treatments(plan, 4), Policy(), fitted.scaling.time_scale, [])
+    start = Start.of(ensemble, decision, fitted.states(decision))
+    rollout = Rollout(ensemble, start, decision.treatments(plan, 4), Policy(), fitted.scaling.time_scale)
     own, idle = fitted.respond(decision, after, {"plan": plan, "none": Plan()}).forecast.centre[..., 0].swapaxes(0, 1)
     gap = rollout.run(after).expected.centre[..., 0].mean(0) - own
     assert abs(gap).mean() < 0.1 * abs(own - idle).mean()

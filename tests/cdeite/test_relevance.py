@@ -51,7 +51,7 @@ def test_the_confounders_are_found_and_nothing_else(model):
 def test_their_confounding_is_removed_and_the_checks_pass(model):
     effect = model.average_effect(COHORT.subset(range(60)), **QUERY)
     assert effect["mean"].item() == pytest.approx(EFFECT, abs=0.15)
-    assert model.checks_["passed"].tolist() == [True, True]
+    assert model.checks_.query("passed")["check"].tolist() == ["record", "doses", "training", "natural course"]
 
 
 def test_a_rule_can_read_a_variable_that_was_not_selected(model):
@@ -71,7 +71,7 @@ def test_too_little_training_fails_a_check_and_flags_the_answers():
     slow = cdeite.TrainingSettings(learning_rate=1e-4)
     model = cdeite.GCDE(horizon=2, networks=2, epochs=1, linear=False, settings=slow).fit(COHORT)
     failed = model.checks_.query("not passed")
-    assert "record" in set(failed["check"])
+    assert {"record", "training"} <= set(failed["check"])
     assert set(model.effect(COHORT.subset(range(5)), **QUERY)["reason"].values.ravel()) <= set(failed["meaning"])
 
 

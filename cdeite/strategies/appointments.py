@@ -1,0 +1,43 @@
+"""The next visit of each simulated course."""
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from scipy.special import ndtr
+from torch import Tensor
+
+from cdeite.likelihoods.random_numbers import VisitDraws, stratified_design, stratified_normals
+from cdeite.models.ensemble import Ensemble, States
+from cdeite.models.monitoring import after_visit, at_visit
+from irregular_data.policy import Times
+
+
+class Appointments:
+    """When each lane's next visit is, in the model's time; which variables it reads; and with what standard noise."""
+
+    def __init__(self, ensemble: Ensemble, draw: Int[np.ndarray, " lanes"], draws: int) -> None:
+        """Lanes with the same `draw` get the same random numbers at their first visits, their second, and so on."""
+        self.ensemble, self.draw, self.draws = ensemble, draw, draws
+        self.time, self.count, shape = np.zeros(len(draw)), 0 * draw, (len(draw), ensemble.layout.readings)
+        self.seen, self.noise = np.zeros(shape, bool), np.zeros(shape)
+        self._draw_numbers(8)
+
+    def book(self, lanes: Int[np.ndarray, " kept"], now: Times, states: States, static: Tensor) -> None:
+        """From these lanes' charts, after this instant's orders. With no model of monitoring, the chart is ignored."""
+        if self.count.max() >= self.normals.shape[1]:
+            self._draw_numbers(2 * self.count.max())
+        monitoring, place = self.ensemble.monitoring, (self.draw[lanes], self.count[lanes])
+        wait, seen, self.noise[lanes] = self.ensemble.visits.pick(VisitDraws(*(part[place] for part in self.design)))
+        if monitoring:
+            attendance, normals = states["monitoring"], self.normals[place]
+            rows = after_visit(states["chart"], attendance, static)
+            elapsed = attendance.since.amin(1).numpy() * (self.count[lanes] == 0)  # A decision may fall between visits.
+            gap, wait = monitoring.wait(rows, elapsed, ndtr(normals[:, 0]))
+            seen = monitoring.choose(at_visit(rows, attendance, *map(torch.from_numpy, (gap, wait))), normals[:, 1:])
+        self.time[lanes], self.seen[lanes] = now + wait, seen
+        self.count[lanes] += 1
+
+    def _draw_numbers(self, visits: int) -> None:
+        seed, readings = self.ensemble.members[0].seed, self.ensemble.layout.readings
+        self.design = stratified_design(seed, self.draws, visits, readings)
+        self.normals = stratified_normals(seed, self.draws, visits, 1 + readings)
