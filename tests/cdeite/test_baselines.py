@@ -14,7 +14,8 @@ from cdeite import Plan, baselines
 from cdeite.models.binned.batches import Binning, ends
 from cdeite.models.binned.bins import CARRIED, SEEN, joined, parts, summarise
 from cdeite.models.binned.encoder import binning_of
-from cdeite.models.binned.layers import Readout
+from cdeite.models.binned.layers import Readout, Recurrent, Totalled
+from cdeite.models.binned.msm import Marginal
 from cdeite.models.binned.transformer import CONTEXT, Streams
 
 CPU, DAYS = torch.device("cpu"), 10
@@ -164,6 +165,45 @@ def test_the_transformer_is_causal_and_its_memory_is_exact(prepared):
     memory = streams.remember(inputs[:, :CONTEXT], torch.tensor([3, CONTEXT]))
     stepped = streams(torch.stack([inputs[0, 3:8], inputs[1, CONTEXT : CONTEXT + 5]]), memory)[0]
     torch.testing.assert_close(stepped, torch.stack([outputs[0, 3:8], outputs[1, CONTEXT : CONTEXT + 5]]))
+
+
+def test_the_first_row_of_a_long_record_holds_every_earlier_dose(prepared):
+    rows = [(0, 0, "y", 1), (0, 0, "pill", 2), (0, 3.5, "pill", 2), (0, 29.5, "pill", 2), (0, 30, "y", 2)]
+    data = prepared(read([*rows, (1, 0, "y", 1)], pill="bolus"))
+    shape, control = binning_of(data, 1 / data.layout.scaling.time_scale), data.select(np.arange(1))
+    # A model that was saved without `whole_past` goes on reading records as it was trained to.
+    for past, amounts in (({"whole_past": True}, [4, 0, 2]), ({}, [0, 0, 2])):
+        model, spread = Marginal(data.layout, 0, **shape, **past), data.layout.scaling.scales[1].spread
+        bins = model.binning.bins(control, ends(control), np.array([3]), CPU)
+        np.testing.assert_allclose(bins.doses[0, :, 0] * spread, amounts)
+        assert model.histories(bins, control.static)[0, -1, -1].expm1() * spread == pytest.approx(sum(amounts))
+
+
+@cache
+def lasting():
+    """An early bolus lowers y by 2 for good, which a few noisy readings only hint at."""
+    random, rows = np.random.default_rng(0), []
+    for subject in range(60):
+        rows += [(subject, day, "y", random.normal() - 2 * (subject % 2) * (day > 0)) for day in range(20)]
+        rows += [(subject, 0, "dose", 1)] * (subject % 2)
+    return read(rows, dose="bolus")
+
+
+@pytest.mark.parametrize("estimator", [baselines.GRU, baselines.CausalTransformer])
+def test_a_dose_before_the_window_still_acts(estimator, monkeypatch, tmp_path):
+    monkeypatch.setattr(estimator.kind, "context", 4)
+    estimator(horizon=2, epochs=6).fit(lasting()).save(tmp_path / "model")
+    rows = [(subject, day, "y", -1) for subject in range(2) for day in range(15)] + [(1, 0, "dose", 1)]
+    without, dosed = cdeite.load(tmp_path / "model").predict(read(rows, dose="bolus"), after=[1, 2])["mean"].values
+    assert (dosed - without < -0.2).all()
+
+
+def test_running_totals_survive_a_pause():
+    torch.manual_seed(0)
+    backbone, inputs = Totalled(Recurrent(3, 4), 2), torch.rand(2, 9, 3)
+    outputs, memory = backbone(inputs)[0], backbone.remember(inputs, torch.tensor([2, 6]))
+    stepped = backbone(torch.stack([inputs[0, 2:5], inputs[1, 6:]]), memory)[0]
+    torch.testing.assert_close(stepped, torch.stack([outputs[0, 2:5], outputs[1, 6:]]))
 
 
 def test_the_width_is_the_grid_or_what_was_given(tmp_path):

@@ -100,6 +100,7 @@ class Binning:
     regular: bool  # Whether readings fall on its edges.
     reach: int  # Bins in the horizon.
     context: int  # The most rows of a record that are read at once.
+    whole_past: bool = False  # Whether the first row reaches back to the record's start. Not in older saved models.
 
     def last_edge(self, control: Control) -> Float[np.ndarray, " records"]:
         """The end of each record or, on a regular grid, the last time in step with its last reading."""
@@ -117,7 +118,10 @@ class Binning:
     def bins(self, control: Control, last: np.ndarray, edges: np.ndarray, device: torch.device) -> Bins:
         """So many rows of each record, up to its last edge. Padding follows them."""
         stop = last[:, None] + self.width * (np.arange(edges.max()) + 1 - edges[:, None])
-        return summarise(control, np.arange(len(control))[:, None], stop - self.width, stop, self.width, device)
+        start = stop - self.width
+        if self.whole_past:
+            start[:, 0] = start[:, 0].clip(max=0)
+        return summarise(control, np.arange(len(control))[:, None], start, stop, self.width, device)
 
     def cut(self, data: TrainingData, subjects: Positions, random: np.random.Generator | None = None) -> BinnedRecords:
         """With `random`, edges fall anywhere, as decisions will, and a long record gives any stretch of itself."""

@@ -16,6 +16,7 @@ from solvers.control import TIME, Control
 from solvers.schedule import Rows
 
 SLACK = 1e-6  # Times this close, in bin widths, are one time.
+LONG = 1.001  # In bin widths. No round-off makes one bin as long as this.
 
 # For each bolus and then each rate or choice: its amount, that amount weighted by the time since it was given,
 # and the level in force at the end. Last comes the length of the stretch.
@@ -135,6 +136,13 @@ def joined(first: Doses, second: Doses) -> Doses:
 def steady(level: Tensor, length: Float[Tensor, "*rows 1"], bolus: Tensor | float = 0.0) -> Doses:
     """A stretch that begins with these boluses and holds these levels."""
     return torch.cat([bolus + level * length, (bolus + level * length / 2) * length, level, length], -1)
+
+
+def averaged(doses: Doses) -> Doses:
+    """A stretch that is longer than a bin, as one bin at its mean pace."""
+    amount, aged, level, length = parts(doses)
+    bins = torch.where(length > LONG, length, 1.0)
+    return torch.cat([amount / bins, aged / bins**2, level, length / bins], -1)
 
 
 def completed(doses: Doses) -> Doses:

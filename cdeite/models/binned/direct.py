@@ -12,7 +12,18 @@ from cdeite.likelihoods.gaussian import robust
 from cdeite.models.base import Emission
 from cdeite.models.batch import Targets, totals
 from cdeite.models.binned.batches import BinnedPlan, BinnedRecords, pick
-from cdeite.models.binned.bins import Bins, Doses, Observed, completed, joined, measured, parts, steady, unmeasured
+from cdeite.models.binned.bins import (
+    Bins,
+    Doses,
+    Observed,
+    averaged,
+    completed,
+    joined,
+    measured,
+    parts,
+    steady,
+    unmeasured,
+)
 from cdeite.models.binned.layers import Backbone, Memory, Recurrent, Sequences
 from cdeite.models.binned.member import PlannedDoses
 from cdeite.models.binned.neural import ORIGINS, Neural, per_value
@@ -26,7 +37,7 @@ class Direct(Neural):
 
     def __init__(self, layout: Layout, seed: int, **shape: Any) -> None:
         super().__init__(layout, seed, **shape)
-        self.decoder, self.decoder_head = self.backbone(self.hidden), self.readout(layout.readings)
+        self.decoder, self.decoder_head = self.totalled(self.hidden), self.readout(layout.readings)
 
     def ahead(self, memory: Memory, observed: Observed, static: Tensor, course: BinnedPlan) -> Emission:
         """The outcomes at the course's queries, after bins that hold doses and no readings."""
@@ -54,7 +65,8 @@ class Unadjusted(Direct):
     def decode(self, records: BinnedRecords, states: Sequences, random: np.random.Generator) -> Targets:
         windows = records.windows(ORIGINS * len(states), self.binning.reach, random)
         record, origin = windows.record, windows.origin
-        known = (pick(states, record, origin),), records.bins.observed[record, origin], records.static[record]
+        totals = records.bins.doses[..., : self.totals].cumsum(1)[record, origin]
+        known = (pick(states, record, origin), totals), records.bins.observed[record, origin], records.static[record]
         return self.window_targets(records, windows, self.ahead(*known, windows.course))
 
 
@@ -130,7 +142,7 @@ class Iterated(Direct):
         self, running: Doses, borrowed: Doses, visit: Float[Tensor, "lanes 1"], random: np.random.Generator
     ) -> tuple[Doses, Doses]:
         """A bin that takes up another's orders at its start or at any time: up to the visit, and whole."""
-        level, (amount, _, new_level, _) = parts(running)[2], parts(borrowed)
+        level, (amount, _, new_level, _) = parts(running)[2], parts(averaged(borrowed))
         bolus = amount * (torch.arange(amount.shape[1], device=self.device) < self.layout.channels - 1)
         wait = visit.new_tensor(random.uniform(-1, 1, visit.shape).clip(0))
 

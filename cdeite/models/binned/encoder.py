@@ -44,7 +44,11 @@ class BinnedEncoder(Encoder):
             raise DataError("bin_width=0 holds nothing. Give a positive width, or None to have one chosen.")
 
     def members(self, data: TrainingData, seeds: Sequence[int]) -> list[Binned]:
-        shape = binning_of(data, self._width(data)) | dict(self.shape)
+        width, cohort = self._width(data), data.cohort
+        longest = data.layout.age(cohort, cohort.ends, cohort.ends)[cohort.counts > 0].max()
+        # Only records that outlast the window can teach a network what the doses before it do.
+        past = {"whole_past": True, "totals": bool(longest / width > self.kind.context - 1 + SLACK)}
+        shape = binning_of(data, width) | past | dict(self.shape)
         return [_prepared(self.kind(data.layout, seed, **shape), data) for seed in seeds]
 
     def regression(self, member: SequenceModel) -> SequenceModel:

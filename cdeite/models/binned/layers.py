@@ -3,7 +3,6 @@
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pack_padded_sequence
 
 Memory = tuple[Tensor, ...]  # A backbone's, with a row per lane. It begins with the latest output.
@@ -46,6 +45,27 @@ class Recurrent(Backbone):
         return (final[0],) if self.parts == 1 else tuple(part[0] for part in final)
 
 
+class Totalled(Backbone):
+    """A backbone that reads its last few inputs as running totals, which it cannot forget. They end its memory."""
+
+    def __init__(self, inner: Backbone, totals: int) -> None:
+        super().__init__()
+        self.inner, self.totals = inner, totals
+
+    def forward(self, inputs: Sequences, memory: Memory | None = None) -> tuple[Sequences, Memory]:
+        inputs, totals = self._add_up(inputs, memory[-1][:, None] if memory else 0.0)
+        outputs, memory = self.inner(inputs, memory and memory[:-1])
+        return outputs, (*memory, totals[:, -1])
+
+    def remember(self, inputs: Sequences, lengths: Int[Tensor, " lanes"]) -> Memory:
+        inputs, totals = self._add_up(inputs, 0.0)
+        return (*self.inner.remember(inputs, lengths), totals[torch.arange(len(totals)), lengths - 1])
+
+    def _add_up(self, inputs: Sequences, before: Tensor | float) -> tuple[Sequences, Sequences]:
+        totals = before + inputs[..., -self.totals :].cumsum(1)
+        return torch.cat([inputs[..., : -self.totals], totals.asinh()], -1), totals
+
+
 class Readout(nn.Module):
     """A linear map plus a perceptron, which starts at zero."""
 
@@ -58,18 +78,6 @@ class Readout(nn.Module):
 
     def forward(self, inputs: Float[Tensor, "*rows inputs"]) -> Float[Tensor, "*rows outputs"]:
         return self.direct(inputs) + self.last(nn.functional.silu(self.first(inputs)))
-
-
-class Lags(Backbone):
-    """No learning: the last two rows, and the log of one plus the total size of each input so far."""
-
-    def __init__(self, totals: int) -> None:
-        super().__init__()
-        self.totals = totals  # How many of the inputs, from the first, are added up.
-
-    def forward(self, inputs: Sequences, memory: Memory | None = None) -> tuple[Sequences, Memory]:
-        totals = inputs[..., : self.totals].abs().cumsum(1).log1p()
-        return torch.cat([inputs, pad(inputs, (0, 0, 1, -1)), totals], -1), ()
 
 
 def with_static(inputs: Sequences, static: Float[Tensor, "lanes static"]) -> Sequences:

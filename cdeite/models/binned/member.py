@@ -53,7 +53,7 @@ class Binned(SequenceModel):
     def __init__(self, layout: Layout, seed: int, *, width: float, regular: bool, reach: int, **shape: Any) -> None:
         super().__init__(layout, shape.get("hidden", 0), seed)
         self.shape = {"width": width, "regular": regular, "reach": reach, **shape}
-        self.binning = Binning(width, regular, reach, self.context)
+        self.binning = Binning(width, regular, reach, self.context, shape.get("whole_past", False))
 
     def prepare(self, sample: BinnedRecords) -> None:
         """Set what is counted from the cohort, and not trained."""

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from cdeite.models.batch import Adjustment, Batch
 from cdeite.models.binned.batches import BinnedPlan, BinnedRecords, BinnedWindows, pick
-from cdeite.models.binned.bins import CARRIED, Bins, dose_columns, parts
-from cdeite.models.binned.layers import Lags, Memory, Sequences, with_static
+from cdeite.models.binned.bins import CARRIED, Bins, averaged, dose_columns, parts
+from cdeite.models.binned.layers import Memory, Sequences, with_static
 from cdeite.models.binned.member import Binned, PlannedDoses
 from cdeite.models.data import Job, Positions, TrainingData
 from irregular_data.layout import Layout
@@ -28,15 +28,16 @@ class Marginal(Binned):
     def __init__(self, layout: Layout, seed: int, **shape: Any) -> None:
         super().__init__(layout, seed, **shape)
         columns = dose_columns(layout)
-        self.lags = Lags(columns)
         self.terms = 2 * (3 * columns + 1 + 4 * layout.readings + layout.static) + 3 * columns + 2
         self.register_buffer("coefficients", torch.zeros(self.binning.reach, layout.outcomes, self.terms))
         self.register_buffer("log_scales", torch.zeros(self.binning.reach, layout.outcomes))
 
     def histories(self, bins: Bins, static: Float[Tensor, "records static"]) -> Sequences:
-        return self.lags(
-            with_static(torch.cat([bins.doses, bins.observed.flatten(-2).clamp(-LIMIT, LIMIT)], -1), static)
-        )[0]
+        """The last two rows, and the log of one plus each treatment's total so far."""
+        rows = with_static(
+            torch.cat([averaged(bins.doses), bins.observed.flatten(-2).clamp(-LIMIT, LIMIT)], -1), static
+        )
+        return torch.cat([rows, pad(rows, (0, 0, 1, -1)), parts(bins.doses)[0].abs().cumsum(1).log1p()], -1)
 
     def encode(self, bins: Bins, edges: Int[Tensor, " records"], static: Float[Tensor, "records static"]) -> Memory:
         return (pick(self.histories(bins, static), torch.arange(len(edges), device=edges.device), edges - 1),)

@@ -11,8 +11,8 @@ from cdeite.likelihoods.gaussian import LOG_SCALES, log_spreads, reading_loss
 from cdeite.models.base import Emission
 from cdeite.models.batch import Batch, Targets, rollout_origins, totals
 from cdeite.models.binned.batches import BinnedRecords, BinnedWindows, pick
-from cdeite.models.binned.bins import CARRIED, FRESH, Bins, dose_columns, parts
-from cdeite.models.binned.layers import Backbone, Memory, Readout, Recurrent, Sequences, with_static
+from cdeite.models.binned.bins import CARRIED, FRESH, Bins, averaged, dose_columns, parts
+from cdeite.models.binned.layers import Backbone, Memory, Readout, Recurrent, Sequences, Totalled, with_static
 from cdeite.models.binned.member import Binned
 from cdeite.models.data import Positions, TrainingData
 from irregular_data.layout import Layout
@@ -30,7 +30,8 @@ class Neural(Binned):
 
     def __init__(self, layout: Layout, seed: int, *, hidden: int, **shape: Any) -> None:
         super().__init__(layout, seed, hidden=hidden, **shape)
-        self.encoder, self.head = self.backbone(hidden), self.readout(layout.readings)
+        self.totals = dose_columns(layout) if shape.get("totals") else 0  # How many running totals it reads.
+        self.encoder, self.head = self.totalled(hidden), self.readout(layout.readings)
         self.register_buffer("usual_change", torch.ones(layout.readings))  # The usual change between two readings.
         # However many covariates there are, together they count for no more than the outcomes.
         share = min(1, layout.outcomes / max(layout.readings - layout.outcomes, 1))
@@ -38,23 +39,26 @@ class Neural(Binned):
 
     def size(self, readings: int) -> int:
         """How many inputs a bin gives, with so many variables in sight."""
-        return 2 * dose_columns(self.layout) + 1 + 4 * readings + self.layout.static
+        return 2 * dose_columns(self.layout) + 1 + 4 * readings + self.layout.static + self.totals
 
     def backbone(self, hidden: int) -> Backbone:
         return Recurrent(self.size(self.layout.readings), hidden)
 
+    def totalled(self, hidden: int) -> Backbone:
+        return Totalled(self.backbone(hidden), self.totals) if self.totals else self.backbone(hidden)
+
     def readout(self, readings: int) -> Readout:
-        return Readout(self.hidden + self.size(readings) - self.layout.static, WIDTH, 2 * readings)
+        return Readout(self.hidden + self.size(readings) - self.layout.static - self.totals, WIDTH, 2 * readings)
 
     def features(self, bins: Bins) -> Float[Tensor, "*rows features"]:
         # No level: a drug acts through what has been given, and a network would credit a new level with that at once.
-        amount, aged, _, length = parts(bins.doses)
+        amount, aged, _, length = parts(averaged(bins.doses))
         carried, change, *marks = bins.observed.unbind(-2)
         change = (change / self.usual_change[: change.shape[-1]]).asinh()
         return torch.cat([amount, aged, length, carried.clamp(-10, 10), change, *marks], -1)
 
     def inputs(self, bins: Bins, static: Float[Tensor, "lanes static"]) -> Sequences:
-        return with_static(self.features(bins), static)
+        return torch.cat([with_static(self.features(bins), static), bins.doses[..., : self.totals]], -1)
 
     def encode(self, bins: Bins, edges: Int[Tensor, " records"], static: Float[Tensor, "records static"]) -> Memory:
         return self.encoder.remember(self.inputs(bins, static), edges)

@@ -53,12 +53,12 @@ class Attention(nn.Module):
 class Streams(Backbone):
     """One block. The memory holds the last CONTEXT tokens at each of its two depths, and which of them are real."""
 
-    def __init__(self, layout: Layout, hidden: int) -> None:
+    def __init__(self, layout: Layout, hidden: int, totals: int = 0) -> None:
         super().__init__()
         doses, width = 2 * dose_columns(layout) + 1, max(hidden, 2)
         outcome = torch.arange(layout.readings).repeat(4) < layout.outcomes
         observed = [doses + own.nonzero()[:, 0] for own in (outcome, ~outcome) if own.any()]
-        static = list(range(doses + len(outcome), doses + len(outcome) + layout.static))
+        static = list(range(doses + len(outcome), doses + len(outcome) + layout.static + totals))  # Every stream's.
         self.columns = [own.tolist() + static for own in (torch.arange(doses), *observed)]
         streams = len(self.columns)
         self.embeddings = nn.ModuleList(nn.Linear(len(own), width) for own in self.columns)
@@ -109,7 +109,7 @@ class Transformer(Autoregressive):
     context, schedules, epochs, pace = CONTEXT, 2, 16, 0.5
 
     def backbone(self, hidden: int) -> Backbone:
-        return Streams(self.layout, hidden)
+        return Streams(self.layout, hidden, self.totals)
 
     def visit(self, passed: int, readings: int) -> tuple[Tensor, Tensor, Tensor]:
         seen, when, noise = super().visit(passed, self.layout.outcomes)
