@@ -6,6 +6,7 @@ from safetensors.numpy import load, save
 import cdeite
 from cdeite import Plan
 from cdeite.diagnostics.positivity import THRESHOLD, Positivity
+from cdeite.estimators.fitting import learnable
 from irregular_data.decision import Decision
 from irregular_data.scaling import Scaling
 
@@ -232,3 +233,15 @@ def test_times_between_the_points_of_a_regular_grid_are_flagged():
 
     assert flagged(irregular=False) == [1, 0, 1, 0]
     assert flagged(irregular=True) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("follow_up", "is_flagged"), [({"start": 0}, False), ({}, True)])
+def test_with_no_outcome_an_untreated_subject_counts_if_followed_for_some_time(follow_up, is_flagged):
+    """Without a `start` or a row, follow-up has no length, and no model could learn what going without does."""
+    rows = [(subject, None, "age", 60) for subject in range(40)] + [(subject, 0, "drug", 1) for subject in range(20)]
+    table = pd.DataFrame(rows, columns=["subject", "time", "variable", "value"])
+    ends = pd.DataFrame({"subject": range(40), "stop": 8, "reason": "death", **follow_up})
+    cohort = cdeite.read_events(table, outcomes=[], treatments={"drug": "bolus"}, time_unit="day", follow_up=ends)
+    cohort, scaling = learnable(cohort, 5, ())
+    flags = flagged(Positivity.fit(cohort, scaling, 5), cohort, [Plan(), Plan().bolus("drug", 1)], 0, [5])
+    assert (flags[..., 0] == [is_flagged, False]).all()

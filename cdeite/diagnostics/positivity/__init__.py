@@ -36,7 +36,9 @@ class Positivity:
     @classmethod
     def fit(cls, cohort: Cohort, scaling: Scaling, horizon: float) -> Positivity:
         """Learn from a cohort aligned to `scaling`, or from a fixed sample of a large one."""
-        usable = np.flatnonzero(cohort.counts)
+        # Where events are all there is to learn, time in follow-up is evidence even without a row.
+        is_followed = (cohort.ends > cohort.starts) & (not cohort.names("outcome"))
+        usable = np.flatnonzero((cohort.counts > 0) | is_followed)
         size = np.clip(SAMPLE_EVENTS // cohort.counts[usable].mean(), LEAST_SUBJECTS, SAMPLE_SUBJECTS)
         cohort = cohort.take(np.sort(np.random.default_rng(0).permutation(usable)[: int(size)]))
         ends = cohort.ends

@@ -43,7 +43,7 @@ def _first_known(cohort: Cohort, began: np.ndarray) -> Float[np.ndarray, "subjec
     owner, rows = cohort.owner, np.flatnonzero(cohort.variable < len(cohort.names("outcome")))
     age = (cohort.time if cohort.reported is None else cohort.reported) - began[owner]
     # A measurement that follows a dose at the record's start is known only just after it.
-    age += ~Decision(cohort, began).is_past * (age == 0) * 1e-6 * (age.max() or 1)
+    age += ~Decision(cohort, began).is_past * (age == 0) * 1e-6 * (age.max(initial=0) or 1)
     first = np.full((len(cohort), len(cohort.variables)), np.inf)
     np.minimum.at(first, (owner[rows], cohort.variable[rows]), age[rows])
     return first
