@@ -81,7 +81,7 @@ class Method:
             # The filters' own forecasts are not those of an outcome that has its own likelihood.
             checks = [check for check in checks if check.outcome not in ensemble.regression.likelihoods]
             checks += check_natural_course(ensemble, data)
-        positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon)
+        positivity = Positivity.fit(without_outcomes(data.cohort), data.layout.scaling, horizon, relevance.ranked)
         return Fitted(
             self.strategy,
             ensemble.eval(),

@@ -34,8 +34,13 @@ class Positivity:
     horizon: float  # In the scaling's time unit.
 
     @classmethod
-    def fit(cls, cohort: Cohort, scaling: Scaling, horizon: float) -> Positivity:
-        """Learn from a cohort aligned to `scaling`, or from a fixed sample of a large one."""
+    def fit(
+        cls, cohort: Cohort, scaling: Scaling, horizon: float, variables: Sequence[int] | None = None
+    ) -> Positivity:
+        """Learn from a cohort aligned to `scaling`, or from a fixed sample of a large one.
+
+        The propensities read these measured `variables`, best first, or else the most measured numbers.
+        """
         # Where events are all there is to learn, time in follow-up is evidence even without a row.
         is_followed = (cohort.ends > cohort.starts) & (not cohort.names("outcome"))
         usable = np.flatnonzero((cohort.counts > 0) | is_followed)
@@ -44,8 +49,9 @@ class Positivity:
         ends = cohort.ends
         positivity = cls({}, Drugs(scaling), horizon)
         began, span = np.fmin(cohort.starts, ends), positivity._horizon_in(cohort.time_unit)
-        for rules in (doses, protocols, histories, propensity, grid):
+        for rules in (doses, protocols, histories, grid):
             positivity.limits.update(rules.learn(cohort, positivity.drugs, span, began, ends))
+        positivity.limits.update(propensity.learn(cohort, positivity.drugs, span, began, ends, variables))
         return positivity
 
     def arrays(self) -> Arrays:

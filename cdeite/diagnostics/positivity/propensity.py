@@ -3,6 +3,7 @@
 It is a logistic regression on a summary of the history. The flags keep its coefficients, and the report cross-fits it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ RARE = 0.02  # The propensity below which something is almost never done.
 # The windows' edges, in horizons. They fall just short, so that round-off never moves a dose across one.
 EDGES = np.array([0, 1 / 4, 1 / 2, 1]) * (1 - 1e-6)
 DECISIONS = 6000  # How many the models learn from. With many drugs there are fewer.
-MOST_VARIABLES, MOST_STATIC = 12, 24
+MOST_VARIABLES, MOST_LEVELS, MOST_STATIC = 12, 100, 24
 CERTAIN = 30.0  # A logit.
 CLIP = 2.5  # Standard deviations, so that a propensity is never extrapolated far past the data.
 GIVEN = 0  # On the axis of `Actions` whose other entry is for withholding.
@@ -53,6 +54,21 @@ def actions(
     return np.stack([given, np.where(drugs.holds[:, None], off, ~given & (reach >= EDGES[1:]))], -2)
 
 
+class Watched(NamedTuple):
+    """What a propensity reads of the latest values."""
+
+    numbers: Int[np.ndarray, " variables"]
+    levels: Int[np.ndarray, "levels 2"] = np.zeros((0, 2), np.int64)  # A variable, and one of its categories.
+
+    @classmethod
+    def of(cls, cohort: Cohort, variables: Sequence[int] | None) -> "Watched":
+        if variables is None:
+            return cls(_most_measured(cohort))
+        numbers = [index for index in variables if not cohort.variables[index].categories]
+        levels = [(index, code) for index in variables for code in range(len(cohort.variables[index].categories))]
+        return cls(np.array(numbers, np.int64), np.array(levels[:MOST_LEVELS], np.int64).reshape(-1, 2))
+
+
 class UsualActions(NamedTuple):
     """What was known at some decision times in the records, and what usual care then did."""
 
@@ -68,25 +84,27 @@ def recorded(
     horizon: float,
     owner: Int[np.ndarray, " queries"],
     time: Float[np.ndarray, " queries"],
+    variables: Sequence[int] | None = None,
 ) -> UsualActions:
     summary = Summary.at(cohort, drugs, horizon, owner, time)
     used = np.stack([drugs.expose(cohort, horizon, owner, time + edge * horizon)[..., USED] for edge in EDGES], -1)
     taken = actions(used, np.ones((len(owner), 1, 1)), drugs)
     complete = (cohort.ends[owner] - time)[:, None] >= EDGES[1:] * horizon
-    return UsualActions(summary, _features(summary, _most_measured(cohort)), taken, complete)
+    return UsualActions(summary, _features(summary, Watched.of(cohort, variables)), taken, complete)
 
 
 def _most_measured(cohort: Cohort) -> Int[np.ndarray, " variables"]:
-    """The numeric variables whose latest values are features."""
     numbers = np.array([one.role != "treatment" and not one.categories for one in cohort.variables])
     counts = np.bincount(cohort.variable, minlength=len(numbers)) * numbers
     return np.argsort(-counts, kind="stable")[: min(MOST_VARIABLES, numbers.sum())]
 
 
-def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray) -> Arrays:
+def learn(
+    cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends: np.ndarray, variables: Sequence[int] | None
+) -> Arrays:
     """A model for each action, drug and window, among those not yet on the drug and among those on it."""
     owner, time = _decision_times(cohort, began, ends, DECISIONS * 4 // max(4, len(drugs.names)))
-    usual = recorded(cohort, drugs, horizon, owner, time)
+    usual = recorded(cohort, drugs, horizon, owner, time, variables)
     treated = _treated(usual.summary, drugs)
     coefficients = np.zeros((2, *usual.actions.shape[1:], usual.features.shape[1] + 1))
     for state, drug, action, window in np.ndindex(coefficients.shape[:-1]):
@@ -99,7 +117,8 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
             model[-1] = CERTAIN
         else:
             model[:] = fit(usual.features[rows], acted)
-    return {"habits": coefficients, "watched": _most_measured(cohort)}  # Saved models hold them under these keys.
+    numbers, levels = Watched.of(cohort, variables)
+    return {"habits": coefficients, "watched": numbers, "levels": levels}  # Saved models hold them under these keys.
 
 
 def _decision_times(
@@ -124,19 +143,21 @@ def _treated(summary: Summary, drugs: Drugs) -> Bool[np.ndarray, "queries drugs"
     return np.where(drugs.holds, summary.exposure[..., DOSE], summary.exposure[..., USED]) > 0
 
 
-def _features(summary: Summary, variables: Int[np.ndarray, " variables"]) -> Features:
-    latest = summary.latest[:, variables]
+def _features(summary: Summary, watched: Watched) -> Features:
+    latest, (variable, code) = summary.latest[:, watched.numbers], watched.levels.T
+    marks = np.hstack([np.isnan(latest), summary.latest[:, variable] == code])
     values = np.nan_to_num(latest).clip(-CLIP, CLIP)
     totals = np.log1p(summary.exposure[..., TOTALS:].clip(max=8))
     ages = np.minimum(summary.elapsed[:, None] / [1 / 4, 1 / 2, 1, 2, 4, 16], 1)
     gaps = np.minimum(summary.silence[:, None] / [1 / 64, 1 / 4], 1)
     static = summary.static[:, :MOST_STATIC].clip(-CLIP, CLIP)
-    return np.hstack([values, np.abs(values), np.isnan(latest), *totals.transpose(2, 0, 1), 2 * ages, gaps, static])
+    return np.hstack([values, np.abs(values), marks, *totals.transpose(2, 0, 1), 2 * ages, gaps, static])
 
 
 def ratios(limits: Arrays, drugs: Drugs, summary: Summary, planned: Actions) -> Ratios:
     """How unlikely usual care is to take the `planned` actions, which are over subjects, plans and query times."""
-    by_state = probability(limits["habits"], _features(summary, limits["watched"]))
+    watched = Watched(*(limits[key] for key in ("watched", "levels") if key in limits))  # Older files have no levels.
+    by_state = probability(limits["habits"], _features(summary, watched))
     usual = np.where(_treated(summary, drugs)[..., None, None], by_state[:, 1], by_state[:, 0])
     ratio = (planned * (RARE / (usual + TINY))[:, None, None]).max(-1)
     return {
