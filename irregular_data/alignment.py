@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import if_any
 from irregular_data.errors import DataError, require_known
 from irregular_data.names import label_key, lookalike, respelt, unit_key
 from irregular_data.variables import RARE, Variable
@@ -45,6 +46,9 @@ def renumbered(cohort: Cohort, variables: Sequence[Variable]) -> Cohort:
             _require_rare("variable", theirs.name, known, spelt.values())
             place[index], value[cohort.variable == index] = positions[RARE], 0
     cohort = replace(cohort, variables=tuple(ours), variable=place[cohort.variable], value=value)
+    if cohort.censored is not None:  # What was pooled is no longer a number.
+        is_number = np.array([not one.categories for one in ours])[cohort.variable]
+        cohort = replace(cohort, censored=if_any(cohort.censored * is_number))
     return cohort if (np.diff(place[occurs]) >= 0).all() else _in_order(cohort)
 
 
@@ -73,8 +77,7 @@ def _in_order(cohort: Cohort) -> Cohort:
     """Measurements made together must stay in the order of the variables, as must treatments."""
     changes = (np.diff(cohort.owner) != 0) | (np.diff(cohort.time) != 0) | np.diff(cohort.is_treatment)
     order = np.lexsort((cohort.variable, np.append(0, changes.cumsum())[: len(cohort.variable)]))
-    reported = None if cohort.reported is None else cohort.reported[order]
-    return replace(cohort, variable=cohort.variable[order], value=cohort.value[order], reported=reported)
+    return cohort.with_events(order, cohort.counts)
 
 
 def _require_alike(ours: Variable, theirs: Variable) -> None:

@@ -17,7 +17,7 @@ from irregular_data.files import atomic
 
 CHECKSUM, BLANK = "checksum", "0" * 64  # SHA-256 of the file as it is with BLANK in that place.
 FIELD = re.compile(rb'(?<="checksum":")[0-9a-f]{64}')  # Quotes within a text are escaped, so no text can match.
-DTYPES = {"F64": "<f8", "I16": "<i2"}  # Of the arrays that can be mapped.
+DTYPES = {"F64": "<f8", "I16": "<i2", "I8": "i1"}  # Of the arrays that can be mapped.
 
 
 def write_archive(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray], texts: Mapping[str, str]) -> None:

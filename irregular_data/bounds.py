@@ -1,6 +1,7 @@
 """The bounds that an outcome's values make evident. A mere extreme is none: the next patient may well pass it."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -17,9 +18,12 @@ Values = Float[np.ndarray, " rows"]
 
 
 def evident_bounds(
-    values: Values, owner: Int[np.ndarray, " rows"], persons: Int[np.ndarray, " subjects"]
+    values: Values, owner: Int[np.ndarray, " rows"], persons: Int[np.ndarray, " subjects"], sides: Collection[int] = ()
 ) -> tuple[float, float]:
-    """Where readings pile up at an extreme, and zero if they crowd up to it and never cross."""
+    """Where readings pile up at an extreme, and zero if they crowd up to it and never cross.
+
+    A pile on one of the `sides` that are censored is the assay's limit, which the true values pass.
+    """
     # A record's first reading may be set by design, as a change from baseline is 0.
     is_later, person = np.diff(owner, prepend=-1) == 0, persons[owner]
 
@@ -35,7 +39,7 @@ def evident_bounds(
 
     if not len(values):
         return OPEN
-    low = 0.0 - ceiling(-values)
+    low = -math.inf if -1 in sides else 0.0 - ceiling(-values)
     if low == -math.inf and values.min() >= 0 and is_common(values < NEAR * values.std(), 4 * HANDFUL):
         low = 0.0
-    return low, ceiling(values)
+    return low, math.inf if 1 in sides else ceiling(values)

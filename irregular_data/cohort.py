@@ -41,6 +41,8 @@ class Cohort(CohortData):
         offsets: Subject i owns the events from `offsets[i]` up to `offsets[i + 1]`.
         time, variable, value: Each event's time, position in `variables` and value.
         reported: When each event became known, if the table said.
+        censored: For each event, -1 if its true value is at or below `value`, 1 if at or above, and 0 if it is exact.
+            None if all are exact.
         static: A frame of static features, with a row per subject.
         last: The time of each subject's last row.
         followed: Each subject's start, stop and reason, if stated. `follow_up` shows them on the table's clock.
@@ -148,6 +150,7 @@ class Cohort(CohortData):
         Returns:
             A control whose channels are time and then, for each variable: a number's value and its count of
             measurements, a count per level of a category, a dose's total, or the time on each level of a choice.
+            A censored value is its limit.
 
         Example:
             >>> cohort.control("linear", at=12)
@@ -172,7 +175,8 @@ class Cohort(CohortData):
         """Export the records as `read_events` takes them.
 
         Returns:
-            A row per event or static value. A rate is its total level after each change.
+            A row per event or static value. A rate is its total level after each change, and a censored value is
+            text such as "<0.5".
 
         Example:
             >>> list(cohort.to_frame())
@@ -184,7 +188,8 @@ class Cohort(CohortData):
         """Export the records as `read_xarray` takes them.
 
         Returns:
-            A variable per name over (subject, visit), padded with NaN to the longest record.
+            A variable per name over (subject, visit), padded with NaN to the longest record. One that has
+            censored values is text.
 
         Example:
             >>> cohort.to_xarray()["map"].dims

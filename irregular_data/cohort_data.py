@@ -44,6 +44,8 @@ class CohortData:
     # What a stream needs to merge further rows alike: `ties`, `max_hold`, and the rates whose rows had `ends`.
     rules: dict[str, Any] = field(default_factory=dict)
     graph: Graph | None = None  # Who affects whom.
+    # int8: -1 where the true value is at or below `value`, 1 at or above, 0 exact. None if every event is exact.
+    censored: Int[np.ndarray, " events"] | None = None
 
     def __len__(self) -> int:
         return len(self.subjects)
@@ -105,6 +107,16 @@ class CohortData:
         return np.array([variable.role == "treatment" for variable in self.variables], bool)[self.variable]
 
     @property
+    def sides(self) -> Int[np.ndarray, " events"]:
+        """`censored`, with zeros in place of None."""
+        return np.broadcast_to(np.int8(0), len(self.time)) if self.censored is None else self.censored
+
+    @cached_property
+    def censored_shares(self) -> Float[np.ndarray, " variables"]:
+        counts = np.bincount(self.variable, minlength=len(self.variables))
+        return np.bincount(self.variable[self.sides != 0], minlength=len(counts)) / counts.clip(min=1)
+
+    @property
     def is_informative(self) -> Bool[np.ndarray, " subjects"]:
         """Whether each subject has an outcome or, in a cohort that names none, any row."""
         outcomes = len(self.names("outcome")) or len(self.variables)
@@ -116,7 +128,7 @@ class CohortData:
             return self
         events = spans(self.offsets[positions], self.counts[positions])
         return replace(
-            self._with_events(events, self.counts[positions]),
+            self.with_events(events, self.counts[positions]),
             subjects=self.subjects[positions],
             static=self.static.iloc[positions].reset_index(drop=True),
             last=self.last[positions],
@@ -127,9 +139,10 @@ class CohortData:
 
     def where(self, keep: Bool[np.ndarray, " events"]) -> Self:
         """The same subjects with only these events."""
-        return self._with_events(np.flatnonzero(keep), np.diff(offsets_of(keep)[self.offsets]))
+        return self.with_events(np.flatnonzero(keep), np.diff(offsets_of(keep)[self.offsets]))
 
-    def _with_events(self, events: Int[np.ndarray, " kept"], counts: Int[np.ndarray, " rows"]) -> Self:
+    def with_events(self, events: Int[np.ndarray, " kept"], counts: Int[np.ndarray, " rows"]) -> Self:
+        """The events at these positions, of which each subject owns so many."""
         return replace(
             self,
             offsets=offsets_of(counts),
@@ -137,7 +150,12 @@ class CohortData:
             variable=self.variable[events],
             value=self.value[events],
             reported=None if self.reported is None else self.reported[events],
+            censored=None if self.censored is None else if_any(self.censored[events]),
         )
+
+
+def if_any(sides: Int[np.ndarray, " events"] | None) -> Int[np.ndarray, " events"] | None:
+    return sides if sides is not None and sides.any() else None
 
 
 def locate(cohort: CohortData, subjects: list[Any], where: str) -> Int[np.ndarray, " asked"]:

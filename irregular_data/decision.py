@@ -34,6 +34,10 @@ class Treatments(NamedTuple):
     value: Float[np.ndarray, " events"]
     known_until: Float[np.ndarray, " subjects"]  # Finite where the plan is the record, which ends.
 
+    @property
+    def censored(self) -> None:
+        """A dose is always exact."""
+
     def take(self, subjects: Int[np.ndarray, " kept"]) -> Treatments:
         counts = self.offsets[subjects + 1] - self.offsets[subjects]
         rows = spans(self.offsets[subjects], counts)

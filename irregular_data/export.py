@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from irregular_data.cohort_data import CohortData
 from irregular_data.errors import DataError
 from irregular_data.rows import changes
-from irregular_data.variables import Variable
+from irregular_data.variables import SIGNS, Variable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,6 +25,9 @@ def to_frame(cohort: CohortData) -> pd.DataFrame:
     for index, variable in enumerate(cohort.variables):
         if variable.categories:
             value[cohort.variable == index] = _values(variable, cohort.value[cohort.variable == index])
+    if cohort.censored is not None:
+        value = value.astype(object)
+        value[cohort.censored != 0] = _spelt(cohort, cohort.censored != 0)
     static = cohort.static.melt(var_name=0, value_name=1, ignore_index=False).dropna()
     owner = np.concatenate([static.index.to_numpy(np.int64), cohort.owner])
 
@@ -77,7 +80,11 @@ def to_xarray(cohort: CohortData) -> xr.Dataset:
         attrs: dict[str, Any] = {"role": variable.role, "kind": variable.kind}
         attrs |= {"units": variable.unit} if variable.unit else {}
         attrs |= {"bounds": list(variable.bounds)} if variable.bounds else {}
-        data[variable.name] = (dims, _values(variable, padded(cohort.value, cohort.variable == index)), attrs)
+        values = _values(variable, padded(cohort.value, own := cohort.variable == index))
+        if cohort.censored_shares[index]:
+            values = np.full(shape, "", object)
+            values[owner[own], visit[own]] = _spelt(cohort, own)
+        data[variable.name] = (dims, values, attrs)
     for name, column in cohort.static.items():
         kind = "category" if isinstance(column.dtype, pd.CategoricalDtype) else "auto"
         values = column.astype(object).fillna("") if kind == "category" else column
@@ -86,6 +93,10 @@ def to_xarray(cohort: CohortData) -> xr.Dataset:
         raise DataError(f"Variables, static features and {[*coords, 'visit']} share a name. Use to_frame().")
     attrs = {"time_unit": cohort.time_unit, "ties": "row_order"} | ({"time_zone": "UTC"} if cohort.clock.zoned else {})
     return xr.Dataset(data, coords, attrs)
+
+
+def _spelt(cohort: CohortData, rows: Bool[np.ndarray, " events"]) -> list[str]:
+    return [f"{SIGNS[side]}{value}" for side, value in zip(cohort.sides[rows], cohort.value[rows], strict=True)]
 
 
 def _values(variable: Variable, values: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from irregular_data.cohort import Cohort
+from irregular_data.errors import DataError
 from irregular_data.ragged import offsets_of
 from irregular_data.variables import Variable
 
@@ -38,6 +39,11 @@ def _opening(cohort: Cohort) -> Bool[np.ndarray, " events"]:
 def _to_static(cohort: Cohort, name: str) -> Cohort:
     index = [variable.name for variable in cohort.variables].index(name)
     first, value = _opening(cohort) & (cohort.variable == index), np.full(len(cohort), np.nan)
+    for row in np.flatnonzero(first & (cohort.sides != 0))[:1]:
+        raise DataError(
+            f"Subject {cohort.subjects[cohort.owner[row]]}: {name!r} is censored, but was a static feature in "
+            "training. Say how to read its bound with censored='limit', 'half' or 'omit'."
+        )
     value[cohort.owner[first]] = cohort.value[first]
     categories = list(cohort.variables[index].categories)
     column = pd.Categorical.from_codes(np.nan_to_num(value, nan=-1).astype(int), categories) if categories else value
@@ -61,5 +67,6 @@ def _to_timed(cohort: Cohort, name: str) -> Cohort:
         time=np.insert(cohort.time, place, time),
         variable=np.insert(cohort.variable + (cohort.variable >= index), place, index),
         value=np.insert(cohort.value, place, (column.cat.codes if categories else column).to_numpy()[known]),
+        censored=None if cohort.censored is None else np.insert(cohort.censored, place, 0),
         static=cohort.static.drop(columns=name),
     )

@@ -102,7 +102,12 @@ class Layout:
         )
         if (level >= 0).any():
             value = np.where(level[slot] < 0, value, value == level[slot])
-        return Events(offsets_of(copies)[rows.offsets], time.repeat(copies), kind[slot], column[slot], value)
+        kind = (
+            kind[slot]
+            if rows.censored is None
+            else np.choose(rows.censored.repeat(copies) + 1, [Kind.BELOW, kind[slot], Kind.ABOVE])
+        )
+        return Events(offsets_of(copies)[rows.offsets], time.repeat(copies), kind, column[slot], value)
 
     def control(
         self,

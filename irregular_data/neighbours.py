@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from irregular_data.aggregation import Rows, aggregate
 from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import if_any
 from irregular_data.decision import Decision, Treatments
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph
@@ -55,6 +56,8 @@ class Neighbours:
         for index in range(len(cohort.names("outcome"))):
             value[own.variable == index] = self.own.scales[index].apply(value[own.variable == index])
         rows = Rows.merged(own, self._receive(cohort.graph, own._replace(value=value), start, ends))
+        sides = np.zeros(len(rows.time), np.int8)
+        sides[rows.variable < len(self.own.variables)] = cohort.sides
 
         columns = self.own.encode_static(cohort)[:, list(self._static_columns.values())]
         means = cohort.graph.at(start).averaging(len(cohort)) @ np.column_stack([np.ones(len(cohort)), columns])
@@ -68,6 +71,7 @@ class Neighbours:
             value=rows.value,
             static=pd.concat([cohort.static, static], axis=1),
             reported=None,
+            censored=if_any(sides),
             graph=None,
         )
 

@@ -1,7 +1,7 @@
 """Parsed rows, as a mapping of equally long arrays, and the few ways they are rearranged.
 
-Rows have a subject, time, variable and value. They have a word, end, reported, position or origin only
-where one is needed, since a cohort's memory is mostly these arrays.
+Rows have a subject, time, variable and value. They have a word, censored, end, reported, position or origin
+only where one is needed, since a cohort's memory is mostly these arrays.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 Rows = dict[str, np.ndarray]
 
-BLANK = {"word": np.int32(-1), "end": np.nan, "reported": np.nan}
+BLANK = {"word": np.int32(-1), "censored": np.int8(0), "end": np.nan, "reported": np.nan}
 
 
 def select(rows: Rows, which: np.ndarray | slice) -> Rows:

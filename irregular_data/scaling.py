@@ -22,6 +22,7 @@ from irregular_data.variables import Variable
 
 SAMPLE_EVENTS = 2_000_000  # Scales need no more than this, however large the cohort.
 HEADROOM = 20  # How far above the cohort's high values a forecast in logs may go.
+UNSEEN = 100  # How much further down a simulated reading in logs may go, if the lowest real ones are censored.
 MAX_CATEGORIES = 50
 MOST_LEVELS = 16  # A number that takes no more values than this is a score or a flag.
 STEPS = 8  # In a horizon, where events are all there is to forecast and no gap between rows sets a unit of time.
@@ -148,11 +149,12 @@ class Scaling:
             _require_few(variable.name, variable.categories, "covariates")
             rows = np.flatnonzero(sample.variable == index)
             kind = undeclared if (variable.role, variable.kind) == ("outcome", "auto") else variable.kind
-            scales.append(_scale(replace(variable, kind=kind), sample.value[rows], owner[rows], sample.persons))
+            readings = sample.value[rows], owner[rows], sample.persons, sample.sides[rows]
+            scales.append(_scale(replace(variable, kind=kind), *readings))
             if variable.role == "outcome":
                 gaps.append(np.diff(sample.time[rows])[np.diff(owner[rows]) == 0])
                 if variable.kind not in ("continuous", "binary") and not variable.bounds:
-                    low, high = evident_bounds(sample.value[rows], owner[rows], sample.persons)
+                    low, high = evident_bounds(*readings)
                     bounds[variable.name] = max(low, 0.0) if variable.kind in ("positive", "count") else low, high
         gaps.append(np.diff(sample.time)[np.diff(owner) == 0])
         usual = [_usual_gap(gap[gap > 0], horizon) for gap in gaps if (gap > 0).any()]
@@ -217,12 +219,19 @@ class Scaling:
 
 
 def _scale(
-    variable: Variable, values: np.ndarray, owner: Int[np.ndarray, " values"], persons: Int[np.ndarray, " subjects"]
+    variable: Variable,
+    values: np.ndarray,
+    owner: Int[np.ndarray, " values"],
+    persons: Int[np.ndarray, " subjects"],
+    sides: Int[np.ndarray, " values"],
 ) -> Scale:
     if variable.categories or variable.kind == "binary":
         return Scale()
     if variable.role == "treatment":
         scale, owner = Scale.of_doses(values), owner[values > 0]
+    elif sides.any():  # A limit is no level.
+        scale = Scale.of_measurements(values, owner, variable.kind)
+        scale = replace(scale, floor=scale.floor / UNSEEN if -1 in sides else scale.floor)
     else:
         scale = Scale.of_measurements(values, owner, variable.kind)
         levels = shared(values, persons[owner]) if len(np.unique(values[:1000])) <= 2 * MOST_LEVELS else []

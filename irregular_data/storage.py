@@ -16,8 +16,9 @@ from irregular_data.errors import DataError
 from irregular_data.graph import Graph
 from irregular_data.variables import Variable
 
-KEY, VERSION = "cdeite.cohort", 2
-EVENTS = ("time", "variable", "value", "reported")
+KEY, VERSION = "cdeite.cohort", 3
+UNCENSORED = 2  # The format of a cohort with no censored value, which older releases can then still open.
+EVENTS = ("time", "variable", "value", "reported", "censored")
 ARRAYS = ("subjects", "offsets", "last", "person", *EVENTS)
 
 
@@ -33,7 +34,7 @@ def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
     if cohort.graph is not None:
         arrays |= {f"graph/{name}": column for name, column in cohort.graph._asdict().items()}
     header = {
-        "version": VERSION,
+        "version": UNCENSORED if cohort.censored is None else VERSION,
         "variables": [asdict(variable) for variable in cohort.variables],
         "clock": asdict(cohort.clock),
         "static": categories,

@@ -24,7 +24,9 @@ def summary(cohort: CohortData) -> str:
         role = variable.role if variable.kind == "auto" else f"{variable.role}, {variable.kind}"
         subjects = np.count_nonzero(np.diff(np.searchsorted(events, cohort.offsets)))
         values = _listed(variable.categories) or _spread(cohort.value[events])
-        table.append((variable.name, role, f"{len(events):,}", f"{subjects:,}", f"{values} {variable.unit or ''}"))
+        values = f"{values} {variable.unit or ''}".rstrip()
+        values += f", {censored:,} censored" if (censored := np.count_nonzero(cohort.sides[events])) else ""
+        table.append((variable.name, role, f"{len(events):,}", f"{subjects:,}", values))
     for name, column in list(cohort.static.items())[:MAX_LINES]:
         categorical = isinstance(column.dtype, pd.CategoricalDtype)
         values = _listed(tuple(column.cat.categories)) if categorical else _spread(column.dropna().to_numpy())

@@ -11,6 +11,7 @@ Role = Literal["outcome", "covariate", "treatment"]
 TREATMENT_KINDS = ("bolus", "rate", "choice")
 # "auto" leaves the choice to the model. "continuous" is a Gaussian as it is, and "positive" one in logs.
 OUTCOME_KINDS = ("auto", "continuous", "positive", "binary", "count", "ordinal")
+SIGNS = ("", ">", "<")  # What precedes a value, by its entry in `Cohort.censored`.
 RARE = "(rare)"  # Stands for every variable, or every category, that too few persons have for a model to name it.
 
 

@@ -42,6 +42,7 @@ class Sparse:
     offsets: Int[Tensor, " steps+1"]
     channel: Int[Tensor, " entries"]
     value: Float[Tensor, " entries"]
+    censored: Int[Tensor, " entries"] | None = None  # int8: -1 if the truth is at most `value`, 1 at least, 0 exact.
 
     @classmethod
     def empty(cls, steps: int, like: Tensor) -> Sparse:
@@ -55,6 +56,11 @@ class Sparse:
     def arrays(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Views for compiled code."""
         return self.offsets.numpy(), self.channel.numpy(), self.value.detach().numpy()
+
+    @property
+    def sides(self) -> Int[Tensor, " entries"]:
+        """`censored`, with zeros in place of None."""
+        return torch.zeros_like(self.channel, dtype=torch.int8) if self.censored is None else self.censored
 
     @cached_property
     def step(self) -> Int[Tensor, " entries"]:
@@ -72,19 +78,26 @@ class Sparse:
         return offsets, spans(first, offsets)
 
     def select(self, steps: Int[Tensor, " kept"]) -> Sparse:
-        offsets, entries = self.entries(steps)
-        return Sparse(offsets, self.channel.index_select(0, entries), self.value.index_select(0, entries))
+        return self.take(*self.entries(steps))
+
+    def take(self, offsets: Int[Tensor, " kept+1"], entries: Int[Tensor, " total"]) -> Sparse:
+        """These entries, as steps with these offsets."""
+        return self._map(offsets, lambda part: part.index_select(0, entries))
 
     def repeat(self, copies: int) -> Sparse:
         offsets = offsets_of(self.offsets.diff().repeat(copies))
-        return Sparse(offsets, self.channel.repeat(copies), self.value.repeat(copies))
+        return self._map(offsets, lambda part: part.repeat(copies))
 
     def dense(self, channels: int, fill: float = 0.0) -> Float[Tensor, "steps channels"]:
         blank = self.value.new_full((len(self.offsets) - 1, channels), fill)
         return blank.index_put((self.step, self.channel.long()), self.value)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Sparse:
-        return Sparse(self.offsets.to(device), self.channel.to(device), self.value.to(device, dtype))
+        return self._map(self.offsets.to(device), lambda part: part.to(device, dtype if part is self.value else None))
+
+    def _map(self, offsets: Int[Tensor, " kept+1"], change: Callable[[Tensor], Tensor]) -> Sparse:
+        censored = None if self.censored is None else change(self.censored)
+        return Sparse(offsets, change(self.channel), change(self.value), censored)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +112,7 @@ class Control:
         start: When each subject starts. Times stay in float64, whatever the state's precision.
         clock: When each step ends.
         moves: For each step, the increments of the channels that changed.
-        readings: For each step, the values measured at its end.
+        readings: For each step, the values measured at its end, or the limits of those that are censored.
         inputs: For each step, the values that the field is given besides the state.
         static: For each subject, the features that the field and the jump are given.
         subjects: Ids, which name failures and key the noise.

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from torch.autograd import forward_ad
 
 from solvers.control import TIME
 from solvers.fields import Terms
-from solvers.problem import Field, Problem, Trajectory
+from solvers.problem import Field, Jump, Problem, Trajectory
 from solvers.schemes import Scheme
+from solvers.truncated import expected_innovation
 
 State = Float[Tensor, "batch hidden"]
 IMPLICIT_GROWTH = 0.1  # The most growth in a step, in logs, that `rosenbrock_step` treats implicitly.
@@ -100,6 +102,13 @@ def rosenbrock_step(field: Field, z: State, step: Step) -> State:
     return z + 1.5 * first + 0.5 * second
 
 
+def _filled(jump: Jump, z: State, readings: Tensor, sides: Tensor, static: Tensor) -> Tensor:
+    """The readings, with each censored one as what the jump expects of it beyond its limit."""
+    mean, log_scale = jump(z, readings, static, False)[1].unbind(-1)
+    beyond = mean + expected_innovation(readings.nan_to_num() - mean, (log_scale * (sides != 0)).exp(), sides)
+    return torch.where(sides == 0, readings, beyond)
+
+
 def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
     """Step all subjects together, each through its own steps, dropping each as its record ends."""
     control = problem.control
@@ -116,6 +125,9 @@ def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
     noises = None if problem.noise is None else by_position(problem.noise)
     jump = problem.jump if len(control.readings) else None
     readings = by_position(control.readings.dense(control.variables, torch.nan)) if jump else ()
+    sides: tuple[Tensor, ...] = ()
+    if jump and control.readings.censored is not None:
+        sides = by_position(replace(control.readings, value=control.readings.censored).dense(control.variables))
     z, static = z0[control.order], control.static[control.order]
     states, predictions = [], []
     for index, count in enumerate(running):
@@ -123,7 +135,8 @@ def run(stepper: Stepper, problem: Problem, z0: State) -> Trajectory:
         step = Step(moves[index], given, durations[index], noises[index] if noises else None)
         z = stepper(problem.field, z[:count], step)
         if jump:
-            z, prediction = jump(z, readings[index], static[:count], problem.simulate)
+            values = _filled(jump, z, readings[index], sides[index], static[:count]) if sides else readings[index]
+            z, prediction = jump(z, values, static[:count], problem.simulate)
             predictions.append(prediction)
         states.append(z)
 

@@ -9,6 +9,7 @@ from numba import types
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from solvers import truncated
 from solvers.compiling import compiler
 from solvers.vectors import kernel, loader, store, total
 
@@ -47,12 +48,15 @@ def kalman(
     loading: Float[Tensor, "readings states"],
     value: Float[Tensor, " readings"],
     noise: Float[Tensor, " readings"],
+    censored: Int[Tensor, " readings"] | None = None,
 ) -> Filtered:
     """Filter Ornstein-Uhlenbeck states, seen as value = loading · state + noise of this variance.
 
-    Each state keeps the share `keep` of itself between a reading and the one before.
+    Each state keeps the share `keep` of itself between a reading and the one before. After a `censored` reading,
+    marked as in `Sparse`, the belief is the Gaussian with the posterior's mean and covariance.
     """
-    return Filtered(*_Kalman.apply(offsets, mean, covariance, stationary, keep, loading, value, noise))
+    sides = torch.zeros(len(value), dtype=torch.int8) if censored is None else censored
+    return Filtered(*_Kalman.apply(offsets, sides, mean, covariance, stationary, keep, loading, value, noise))
 
 
 def arrays(*tensors: Tensor) -> tuple[Array, ...]:
@@ -97,26 +101,26 @@ def _scan_backward(offsets: Array, keep: Array, d_states: Array, d_start: Array,
 
 class _Kalman(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, offsets: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, offsets: Tensor, sides: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = tuple(like.new_empty(like.shape) for like in (inputs[-1], inputs[-1], inputs[0], inputs[1]))
-        _filter(offsets.numpy(), FilterInputs(*arrays(*inputs)), arrays(*outputs))
-        context.save_for_backward(offsets, *inputs)
+        _filter(*arrays(offsets, sides), FilterInputs(*arrays(*inputs)), arrays(*outputs))
+        context.save_for_backward(offsets, sides, *inputs)
         context.mark_non_differentiable(*outputs[2:])
         return outputs
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, d_expected: Tensor, d_variance: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, *inputs = context.saved_tensors
+        offsets, sides, *inputs = context.saved_tensors
         gradients = [like.new_empty(like.shape) for like in inputs]
         _filter_backward(
-            offsets.numpy(),
+            *arrays(offsets, sides),
             FilterInputs(*arrays(*inputs)),
             d_expected.contiguous().numpy(),
             d_variance.contiguous().numpy(),
             FilterInputs(*arrays(*gradients)),
         )
-        return None, *gradients
+        return None, None, *gradients
 
 
 class FilterInputs(NamedTuple):
@@ -132,7 +136,7 @@ class FilterInputs(NamedTuple):
 
 
 @kernel
-def _update(model: FilterInputs, lane: int, k: int, before: Array, after: Array) -> tuple[float, float]:
+def _update(model: FilterInputs, lane: int, k: int, side: int, before: Array, after: Array) -> tuple[float, float]:
     """Move a belief up to reading k and past it. Its rows are the covariance's, then MEAN, then GAIN."""
     stationary, a, h = model.stationary[lane], row(model.keep, k, 0), row(model.loading, k, 0)
     mean, gain = a * row(before, MEAN, 0), 0.0 * h
@@ -142,18 +146,22 @@ def _update(model: FilterInputs, lane: int, k: int, before: Array, after: Array)
         store(after, i, 0, covariance)
         gain += model.loading[k, i] * covariance
     expected, variance = total(h * mean), total(h * gain) + model.noise[k]
-    store(after, MEAN, 0, mean + gain * (_clipped(model.value[k] - expected, variance) / variance))
+    innovation, information = _innovation(model.value[k] - expected, variance, side)
+    store(after, MEAN, 0, mean + gain * (innovation / variance))
     store(after, GAIN, 0, gain)
-    share = gain * (1 / variance)
+    share = gain * (information / variance)
     for i in range(STATES):
         store(after, i, 0, row(after, i, 0) - after[GAIN, i] * share)
     return expected, variance
 
 
 @kernel
-def _clipped(innovation: float, variance: float) -> float:
+def _innovation(miss: float, variance: float, side: int) -> tuple[float, float]:
+    """With the share that the reading gives of an exact one's information."""
+    if side:
+        return truncated.moments(miss, variance, side)[:2]
     limit = OUTLIER * np.sqrt(variance)
-    return min(max(innovation, -limit), limit)
+    return min(max(miss, -limit), limit), 1.0
 
 
 @kernel
@@ -164,13 +172,13 @@ def _begin(model: FilterInputs, lane: int, belief: Array) -> None:
 
 
 @compiled
-def _filter(offsets: Array, model: FilterInputs, outputs: tuple[Array, ...]) -> None:
+def _filter(offsets: Array, sides: Array, model: FilterInputs, outputs: tuple[Array, ...]) -> None:
     expected, variance, final_mean, final_covariance = outputs
     belief = np.empty((STATES + 2, STATES))
     for lane in range(len(model.mean)):
         _begin(model, lane, belief)
         for k in range(offsets[lane], offsets[lane + 1]):
-            expected[k], variance[k] = _update(model, lane, k, belief, belief)
+            expected[k], variance[k] = _update(model, lane, k, sides[k], belief, belief)
         store(final_mean, lane, 0, row(belief, MEAN, 0))
         for i in range(STATES):
             store(final_covariance[lane], i, 0, row(belief, i, 0))
@@ -178,7 +186,7 @@ def _filter(offsets: Array, model: FilterInputs, outputs: tuple[Array, ...]) -> 
 
 @compiled
 def _filter_backward(
-    offsets: Array, model: FilterInputs, d_expected: Array, d_variance: Array, d: FilterInputs
+    offsets: Array, sides: Array, model: FilterInputs, d_expected: Array, d_variance: Array, d: FilterInputs
 ) -> None:
     longest = np.diff(offsets).max()
     beliefs, moments = np.empty((longest + 1, STATES + 2, STATES)), np.empty((longest, 2))
@@ -187,12 +195,12 @@ def _filter_backward(
         first, count = offsets[lane], offsets[lane + 1] - offsets[lane]
         _begin(model, lane, beliefs[0])
         for n in range(count):
-            moments[n, 0], moments[n, 1] = _update(model, lane, first + n, beliefs[n], beliefs[n + 1])
+            moments[n, 0], moments[n, 1] = _update(model, lane, first + n, sides[first + n], beliefs[n], beliefs[n + 1])
         d_belief[:], d_stationary[:] = 0, 0
         for n in range(count - 1, -1, -1):
             k = first + n
             outputs = (moments[n, 0], moments[n, 1], float(d_expected[k]), float(d_variance[k]))
-            _absorb_backward(model, d, lane, k, beliefs[n], beliefs[n + 1], outputs, d_belief, d_stationary)
+            _absorb_backward(model, d, lane, k, sides[k], beliefs[n], beliefs[n + 1], outputs, d_belief, d_stationary)
         store(d.mean, lane, 0, row(d_belief, MEAN, 0))
         for i in range(STATES):
             store(d.covariance[lane], i, 0, row(d_belief, i, 0))
@@ -205,6 +213,7 @@ def _absorb_backward(
     d: FilterInputs,
     lane: int,
     k: int,
+    side: int,
     before: Array,
     after: Array,
     outputs: tuple[float, float, float, float],
@@ -214,13 +223,19 @@ def _absorb_backward(
     """Turn d_belief, the gradient after reading k, into that before it. Like the covariance, it stays symmetric."""
     expected, variance, d_expected, d_variance = outputs
     a, h, gain, d_mean = row(model.keep, k, 0), row(model.loading, k, 0), row(after, GAIN, 0), row(d_belief, MEAN, 0)
-    innovation, stationary = _clipped(model.value[k] - expected, variance), model.stationary[lane]
-    clipped, along, pulled = innovation != model.value[k] - expected, total(d_mean * gain), 0.0 * h
+    miss, stationary = model.value[k] - expected, model.stationary[lane]
+    innovation, information = _innovation(miss, variance, side)
+    clipped, along, pulled = innovation != miss, total(d_mean * gain), 0.0 * h
     for i in range(STATES):
         pulled += after[GAIN, i] * row(d_belief, i, 0)
-    by_value = 0.0 if clipped else along / variance
-    by_variance = d_variance + (total(pulled * gain) - along * innovation * (0.5 if clipped else 1.0)) / variance**2
-    by_gain = (d_mean * innovation - 2.0 * pulled) * (1 / variance) + by_variance * h
+    shrunk = total(pulled * gain)
+    if side:
+        by_value, own = truncated.moments_adjoint(miss, variance, side, (along / variance, -shrunk / variance, 0.0))
+        by_variance = d_variance + own + (information * shrunk - along * innovation) / variance**2
+    else:
+        by_value = 0.0 if clipped else along / variance
+        by_variance = d_variance + (shrunk - along * innovation * (0.5 if clipped else 1.0)) / variance**2
+    by_gain = (d_mean * innovation - 2.0 * information * pulled) * (1 / variance) + by_variance * h
     d.value[k], d.noise[k] = by_value, by_variance
     d_mean += (d_expected - by_value) * h
     store(d_belief, GAIN, 0, by_gain)

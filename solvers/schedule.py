@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ SLACK = 1 + 1e-6  # A gap that overshoots a whole number of steps by round-off g
 class Kind(IntEnum):
     """What an event does with its column and value."""
 
+    ABOVE = -2  # Variable `column` is seen to be at least `value`,
+    BELOW = -1  # or at most.
     READING = 0  # Variable `column` is seen to be `value`.
     DOSE = 1  # Channel `column` moves by `value` at once.
     RATE = 2  # Channel `column` moves at `value` per unit of time from now on.
@@ -66,6 +69,11 @@ def step_through(
         raise ValueError(f"step={step} needs {needed:.3g} steps, over {MAX_STEPS:,}. Raise step, or set growth.")
     events = Events(*(np.ascontiguousarray(part, dtype) for part, dtype in zip(events, DTYPES, strict=True)))
     start, end = np.array(start, np.float64), np.array(end, np.float64)
+    censored = None
+    if events.kind.min(initial=0) < Kind.READING:  # Readings keep their order.
+        kind = events.kind[events.kind <= Kind.READING]
+        censored = torch.from_numpy((kind == Kind.ABOVE).astype(np.int8) - (kind == Kind.BELOW))
+        events = events._replace(kind=events.kind.clip(min=0))
 
     def allocate(steps: int, moves: int, readings: int) -> Control:
         def sparse(entries: int) -> Sparse:
@@ -77,7 +85,7 @@ def step_through(
             start=torch.from_numpy(start),
             clock=torch.empty(steps, dtype=torch.float64),
             moves=sparse(moves),
-            readings=sparse(readings),
+            readings=replace(sparse(readings), censored=censored),
             inputs=torch.empty(steps, inputs, dtype=dtype),
             static=torch.empty(len(start), 0, dtype=dtype),
             subjects=np.arange(len(start)),

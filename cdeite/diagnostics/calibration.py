@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.special import ndtri
+from scipy.special import log_ndtr, ndtri, ndtri_exp
 
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
@@ -57,6 +57,7 @@ class Calibration:
         at = _decision_times(cohort, cohort.ends, random)
         earliest = horizon * random.uniform(np.append(0, EDGES[1:-1] * 0.8), EDGES[1:] * 0.8, (len(cohort), bins))
         after, values = np.zeros((len(cohort), outcomes, bins)), np.full((len(cohort), outcomes, bins), np.nan)
+        sides = np.zeros(values.shape, np.int8)
         lane, since = np.arange(len(cohort))[:, None], cohort.time - at.repeat(cohort.counts)
         for outcome, scale in enumerate(layout.scaling.scales[:outcomes]):
             rows = np.flatnonzero((cohort.variable == outcome) & (since > 0) & (since <= horizon))
@@ -65,6 +66,7 @@ class Calibration:
             exists = keys[found] < lane + 1
             targets = rows[found[exists]]
             after[:, outcome][exists], values[:, outcome][exists] = since[targets], scale.apply(cohort.value[targets])
+            sides[:, outcome][exists] = cohort.sides[targets]
 
         decision = Decision(without_outcomes(cohort, at), at)  # No forecast is shown its neighbours' future.
         course = decision.treatments(Plan.observed(), horizon)
@@ -72,7 +74,10 @@ class Calibration:
         centre, variance = (
             np.einsum("sobo->sob", part.reshape(*after.shape, outcomes)) for part in (answers.centre, answers.variance)
         )
-        errors, places = abs(values - centre) / np.sqrt(variance), np.digitize(after / horizon, EDGES[1:-1], right=True)
+        z = (values - centre) / np.sqrt(variance)
+        # A censored target is drawn from the forecast beyond its limit. Its mean there would make intervals too narrow.
+        drawn = ndtri_exp(log_ndtr(-sides * z) - random.exponential(size=z.shape))
+        errors, places = abs(np.where(sides == 0, z, drawn)), np.digitize(after / horizon, EDGES[1:-1], right=True)
         # A later change answers later readings, so sorting by it would sort by the error.
         changed, ratios = decision.first_change(course) == 0, np.empty((2, outcomes, bins, len(LEVELS)))
         for outcome in range(outcomes):

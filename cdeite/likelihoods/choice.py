@@ -26,7 +26,13 @@ def likelihoods_for(cohort: Cohort, given: Mapping[str, Likelihood]) -> dict[str
     chosen, person = {}, cohort.persons.repeat(cohort.counts)
     for index, name in enumerate(cohort.names("outcome")):
         rows = cohort.variable == index
-        if likelihood := given.get(name) or choose(cohort.variables[index], cohort.value[rows], person[rows]):
+        if cohort.censored_shares[index]:
+            if name in given:
+                raise DataError(
+                    f"{name!r} has censored values, such as <0.5, which only the Gaussian can take. Leave it out of "
+                    "likelihoods=, or read it with censored='limit', 'half' or 'omit'."
+                )
+        elif likelihood := given.get(name) or choose(cohort.variables[index], cohort.value[rows], person[rows]):
             chosen[name] = likelihood
     return chosen
 

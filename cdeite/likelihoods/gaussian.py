@@ -12,9 +12,11 @@ from torch import Tensor
 from cdeite.likelihoods.base import Likelihood, Parameters, Values
 from irregular_data.layout import Layout
 from irregular_data.scaling import Scale
+from solvers.truncated import hazard
 
 LOG_SCALES = (-6.0, 3.0)  # Bounds on a reading's noise, in standard units.
 TAIL = 4.0  # In standard deviations. A reading further off is taken for an artefact.
+SELDOM = 0.01  # A share of censored readings that is too small to bias the deviance.
 NEARLY_ZERO = -3.0  # In logs, from the mean. A lower reading counts as this, so that a cure is not an artefact.
 
 
@@ -91,17 +93,29 @@ def reading_loss(
     expected: Float[Tensor, "*readings 2"],
     value: Float[Tensor, "*readings"],
     log_spread: Float[Tensor, "*readings"] | None = None,
+    censored: Int[Tensor, "*readings"] | None = None,
 ) -> Float[Tensor, "*readings"]:
     """What training minimises, in standard units: minus the log density, with tails that artefacts cannot pull on.
 
     A reading in logs has a `log_spread` above 0, and gets the gamma deviance in place of the squared error.
     The two agree on a log-normal reading. On any other, only the deviance fits the mean in the user's units.
+    A `censored` reading, marked as in `Sparse`, gets minus the log of the chance to lie beyond its limit: Tobit's.
     """
     mean, log_scale = expected.unbind(-1)
     bounded = log_scale.clamp(*LOG_SCALES)
     innovation = (value - mean) * torch.exp(-bounded)
     squared = innovation.square() if log_spread is None else _deviance(innovation, log_spread * bounded.exp())
-    return robust(squared) / 2 + bounded + (log_scale - bounded).abs()
+    loss = robust(squared) / 2 + bounded
+    if censored is not None:
+        beyond = torch.special.log_ndtr(-censored * innovation.double()).to(loss.dtype)
+        loss = torch.where(censored == 0, loss, robust(-2 * beyond) / 2)
+    return loss + (log_scale - bounded).abs()
+
+
+def residual(value: Tensor, mean: Tensor, deviation: Tensor, censored: Tensor | None) -> Tensor:
+    """Each reading's z-score or, if it is censored, what that is expected to be. Under a right model they average 0."""
+    z = (value - mean) / deviation
+    return z if censored is None else torch.where(censored == 0, z, censored * hazard(censored * z))
 
 
 def robust(squared: Tensor) -> Tensor:
@@ -117,7 +131,13 @@ def _deviance(innovation: Float[Tensor, "*readings"], noise: Float[Tensor, "*rea
     return (2 * (torch.expm1(log_ratio) - log_ratio) / noise.square()).to(innovation.dtype)
 
 
-def log_spreads(layout: Layout, column: Int[Tensor, "*readings"]) -> Float[Tensor, "*readings"] | None:
-    """The standard unit of each of these readings that is an outcome in logs, and 0 for the others."""
+def log_spreads(
+    layout: Layout, column: Int[Tensor, "*readings"], censored_shares: Values | float = 0.0
+) -> Float[Tensor, "*readings"] | None:
+    """The standard unit of each of these readings that is an outcome in logs, and 0 for the others.
+
+    It is 0 too for an outcome that is often censored, since the deviance of only the exact readings would be biased.
+    """
     spreads = [0.0 if scale.shift is None else scale.spread for scale in layout.scaling.scales[: layout.outcomes]]
+    spreads = np.where(np.resize(censored_shares, len(spreads)) > SELDOM, 0.0, spreads).tolist()
     return torch.tensor([*spreads, 0.0], device=column.device)[column.clamp(max=len(spreads))] if any(spreads) else None

@@ -32,7 +32,7 @@ class Windows(Targets):
     Args:
         source: The step of the batch's control that reads each target.
         origin: Each target's decision time.
-        outcome, value: Which outcome each target is, and its value in standard units.
+        outcome, value: Which outcome each target is, and its value in standard units, or its limit if it is censored.
         loss: Each target's part of its subject's loss.
         window: The window that each target lies in.
         record: The record that each window lies in, as a position in the batch.
@@ -98,7 +98,8 @@ class Batch:
     ) -> "Batch":
         """From what a model expected of each reading just before it. Unless `whole`, there are no targets."""
         readings = control.readings
-        each = reading_loss(expected, readings.value, log_spreads(data.layout, readings.channel)) / data.mean_readings
+        spreads = log_spreads(data.layout, readings.channel, data.cohort.censored_shares)
+        each = reading_loss(expected, readings.value, spreads, readings.censored) / data.mean_readings
         chosen = (readings.channel < data.layout.outcomes).nonzero()[:, 0] if whole else readings.step[:0]
         origin = rollout_origins(control.clock[readings.step[chosen]], data.horizon, random)
         targets = Targets(

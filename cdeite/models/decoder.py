@@ -94,7 +94,9 @@ class EncoderDecoder(SequenceModel):
         assert states is not None
         expected = self._expect(states.index_select(0, step), initial, control, window)
         expected = expected.take_along_dim(outcome[:, None, None], 1)[:, 0]
-        loss = reading_loss(expected, value, log_spreads(self.layout, outcome)) * len(subjects) / count
+        censored = None if readings.censored is None else readings.censored[is_target].to(device)
+        spreads = log_spreads(self.layout, outcome, data.cohort.censored_shares)
+        loss = reading_loss(expected, value, spreads, censored) * len(subjects) / count
         parts = (window, lane.to(device), expected, control, initial, states)
         windows = Windows(source, control.start[window], outcome, value, loss, *parts)
         divergence = 0.0 if solution.kl is None else solution.kl.sum() / count

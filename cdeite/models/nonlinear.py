@@ -92,9 +92,10 @@ class NonlinearStateSpace(SequenceModel):
     def predictions(self, control: Control) -> Float[Tensor, "readings 2"]:
         """Each step's readings are asked about, as NaN, before any of them is shown."""
         own, expected = self._own(control), torch.zeros(len(control.readings), 2)
-        step, channel, value = own.readings.step, own.readings.channel, own.readings.value
+        step = own.readings.step
         order = torch.cat([2 * step, 2 * step + 1]).argsort(stable=True)
-        twice = Sparse(2 * own.readings.offsets, channel.repeat(2)[order], torch.cat([value * torch.nan, value])[order])
+        twice = own.readings.repeat(2).take(2 * own.readings.offsets, order)
+        twice.value[order < len(step)] = torch.nan
         moments = self._filter(None, replace(own, readings=twice))[0]
         expected[self.variable_of[control.readings.channel] >= 0] = moments[order < len(step)]
         return expected
@@ -123,9 +124,8 @@ class NonlinearStateSpace(SequenceModel):
         """With only its own readings, numbered as it does. The outcomes keep their numbers."""
         offsets, variable = control.readings.offsets, self.variable_of[control.readings.channel]
         kept = variable >= 0
-        return replace(
-            control, readings=Sparse(offsets_of(kept.long())[offsets], variable[kept], control.readings.value[kept])
-        )
+        readings = replace(control.readings, channel=variable)
+        return replace(control, readings=readings.take(offsets_of(kept.long())[offsets], kept.nonzero()[:, 0]))
 
     def _expect(self, state: Belief, static: Tensor, variables: int) -> Float[Tensor, "lanes variables 2"]:
         """Of a reading now of each of its first so many variables."""

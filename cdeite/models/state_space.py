@@ -156,6 +156,7 @@ class LinearStateSpace(SequenceModel):
             loading,
             control.readings.value[used] - offset,
             noise,
+            control.readings.sides[used],
         )
 
         ends = control.last_knot

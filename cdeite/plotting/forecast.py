@@ -1,5 +1,7 @@
 """One subject's history, doses and forecasts."""
 
+from typing import Any
+
 import xarray as xr
 from matplotlib.figure import Figure
 
@@ -35,10 +37,20 @@ def draw_forecast(cohort: Cohort, forecast: xr.Dataset) -> Figure:
     top, *strips = panels
 
     past, later = past & (time >= since), measured & ~past & (time <= until)
-    legend = top.plot(time[past], record.value[past], "o-", color=INK, markersize=3.5, linewidth=0.6, label="measured")
-    if later.any():
+    exact = record.sides == 0
+    style: dict[str, Any] = {
+        "color": INK,
+        "markersize": 3.5,
+        "linewidth": 0.6,
+        "markevery": None if exact.all() else exact[past],
+    }
+    legend = top.plot(time[past], record.value[past], "o-", label="measured", **style)
+    if (rows := later & exact).any():
         label = "measured later (real care)"
-        legend += top.plot(time[later], record.value[later], "o", color=FAINT, ms=4, fillstyle="none", label=label)
+        legend += top.plot(time[rows], record.value[rows], "o", color=FAINT, ms=4, fillstyle="none", label=label)
+    for side, marker, label in (-1, "v", "below this limit"), (1, "^", "above this limit"):
+        if (rows := (past | later) & (record.sides == side)).any():
+            legend += top.plot(time[rows], record.value[rows], marker, color=INK, ms=5, fillstyle="none", label=label)
     annotate(figure, forecast, [*legend, *draw_plans(top, forecast)], "interval for a measurement")
     top.set_ylabel(labelled(Variable(outcome, "outcome", "auto") if index is None else record.variables[index]))
 

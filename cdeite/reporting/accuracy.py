@@ -29,6 +29,7 @@ def errors(blind: pd.DataFrame, name: str, time: str) -> Block:
     )
     if not overall["model"] < overall[SIMPLE].min():
         text += " The model does not beat the simple forecasts here."
+    text += _censoring(blind)
     table = pd.concat([after.rename(time), groups.size().rename("Measurements"), squared.add_prefix("RMSE, ")], axis=1)
     return Block(text, figure, table, name)
 
@@ -45,7 +46,7 @@ def calibration(replays: dict[float, pd.DataFrame], name: str, time: str) -> Blo
         shares.append(f"the {level:.0%} interval holds {inside.mean():.0%}")
     axes.set_ylim(0, 102)
     legend(axes)
-    return Block(f"Of these measurements, {' and '.join(shares)}.", figure, title=name)
+    return Block(f"Of these measurements, {' and '.join(shares)}.{_censoring(rows)}", figure, title=name)
 
 
 def course(replay: pd.DataFrame, name: str, time: str) -> Block:
@@ -62,6 +63,7 @@ def course(replay: pd.DataFrame, name: str, time: str) -> Block:
     legend(axes)
     bias = float(residuals.to_numpy().mean())
     text = f"The simulated course averages {number(abs(bias))} {'above' if bias > 0 else 'below'} the measured one."
+    text += _censoring(replay)
     return Block(text, figure, title=name)
 
 
@@ -85,4 +87,13 @@ def selection(blind: pd.DataFrame, name: str) -> Block:
         f"The error is {number(narrowest[(len(kept) - 1) // 2])} on the half with the narrowest intervals, "
         f"and {number(narrowest[-1])} on all."
     )
-    return Block(text, figure, title=name)
+    return Block(text + _censoring(blind), figure, title=name)
+
+
+def _censoring(targets: pd.DataFrame) -> str:
+    if not (count := np.count_nonzero(targets["side"])):
+        return ""
+    return (
+        f" Of the measurements, {count:,} are censored and shown at their limits. A forecast or an interval that "
+        "reaches beyond such a limit counts as right, so this figure is only a guide."
+    )

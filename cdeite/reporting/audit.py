@@ -24,6 +24,9 @@ def audit(cohort: Cohort, show_ids: bool) -> list[Block]:
         own = cohort.variable == index
         values, person, follows = cohort.value[own], persons[owner[own]], np.diff(owner[own]) == 0
         typical = f"{len(np.unique(values))} categories" if variable.categories else _spread(values, person)
+        typical += (
+            f", with {count:,} censored at their limits" if (count := np.count_nonzero(cohort.sides[own])) else ""
+        )
         gaps = _spread(np.diff(cohort.time[own])[follows], person[1:][follows])
         variables.append([labelled(variable), variable.role, len(values), len(np.unique(owner[own])), typical, gaps])
         if not variable.categories:

@@ -52,7 +52,7 @@ class Backtest:
 
     @cached_property
     def targets(self) -> pd.DataFrame:
-        """The measurements to forecast: `round`, `subject`, `outcome`, `window`, `after` and `value`."""
+        """The measurements to forecast: `round`, `subject`, `outcome`, `window`, `after`, `value` and `side`."""
         parts, outcomes = [], np.array(self.cohort.names("outcome"), object)
         for index, decision in enumerate(self.decisions):
             cohort, owner = decision.cohort, decision.cohort.owner
@@ -63,7 +63,9 @@ class Backtest:
                 rows = np.flatnonzero(usable & (after > low) & (after <= high))
                 rows = rows[np.abs(after[rows] - (low + high) / 2).argsort(kind="stable")]
                 columns = {"subject": cohort.subjects[owner[rows]], "outcome": outcomes[cohort.variable[rows]]}
-                part = pd.DataFrame(columns | {"after": after[rows], "value": cohort.value[rows]})
+                part = pd.DataFrame(
+                    columns | {"after": after[rows], "value": cohort.value[rows], "side": cohort.sides[rows]}
+                )
                 parts.append(part.drop_duplicates(list(columns)).assign(round=index, window=window))
         return pd.concat(parts, ignore_index=True)
 
@@ -80,7 +82,7 @@ class Backtest:
             columns = {name: result[name].values[*place, step] for name in ("support", "flagged", "reason")}
             for name in ("mean", "lower", "upper"):
                 values = result[name].values
-                columns[name] = (1 - share) * values[*place, step] + share * values[*place, step + 1]
+                columns[name] = _as_shown((1 - share) * values[*place, step] + share * values[*place, step + 1], rows)
             parts.append(rows.assign(**columns))
         return pd.concat(parts)
 
@@ -93,7 +95,13 @@ class Backtest:
                 last = simple_forecasts.last_value(self.cohort, outcome, self.times[index])
                 smooth = simple_forecasts.smoothed(self.cohort, outcome, constant, self.times[index])
                 table.loc[rows.index] = np.column_stack([last.loc[rows["subject"]], smooth.loc[rows["subject"]]])
-        return table
+        return table.apply(_as_shown, targets=self.targets)
+
+
+def _as_shown(forecast: Any, targets: pd.DataFrame) -> np.ndarray:
+    """A forecast beyond a censored target's limit agrees with it, so it is scored as the limit."""
+    limit = targets["value"].to_numpy()
+    return np.where(targets["side"].to_numpy() * (forecast - limit) > 0, limit, forecast)
 
 
 def rms(errors: Any) -> float:

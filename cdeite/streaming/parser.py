@@ -125,12 +125,12 @@ class EventParser:
             return self.clock.instant(time)
         raise DataError("The readers know other ways to write a time.")
 
-    def _row(self, time: float, name: str, value: Any, end: float | None, reported: float) -> Row:
+    def _row(self, time: float, name: str, value: Any, end: float | None, reported: float, side: int = 0) -> Row:
         position = self.scaling.positions[name]
         variable = self.scaling.variables[position]
         if variable.categories:
             value = variable.code(_label(value, variable.categories), pooled=True)
-        return Row(time, position, _number(name, value), end, time if variable.role == "treatment" else reported)
+        return Row(time, position, _number(name, value), end, time if variable.role == "treatment" else reported, side)
 
     def _frame(self, rows: Any) -> pd.DataFrame:
         names = list(self.columns.values())
@@ -168,7 +168,7 @@ class EventParser:
     def _events(self, parsed: TableParser) -> Iterator[Event]:
         for ids, timed, static in zip(parsed.ids, parsed.timed, parsed.static, strict=True):
             subjects = [self._subject(text) for text in ids.to_pylist()]
-            for subject, time, name, value, end, reported in (*_cells(static, parsed), *_cells(timed, parsed)):
+            for subject, time, name, value, end, reported, side in (*_cells(static, parsed), *_cells(timed, parsed)):
                 try:
                     if isnan(time):
                         require_known("static feature", name, self.features)
@@ -176,7 +176,7 @@ class EventParser:
                     else:
                         require_known("timed variable", name, self.scaling.positions)
                         late = reported if reported > time else time
-                        yield subjects[subject], self._row(time, name, value, None if isnan(end) else end, late)
+                        yield subjects[subject], self._row(time, name, value, None if isnan(end) else end, late, side)
                 except DataError as error:
                     raise DataError(f"{parsed.source}, subject {subjects[subject]}: {error}") from None
 
@@ -195,9 +195,9 @@ class EventParser:
 
 def _cells(rows: Rows, parsed: TableParser) -> Iterator[tuple[Any, ...]]:
     entries, words = parsed.catalogue.entries, list(parsed.catalogue.words)
-    names = ("subject", "time", "variable", "value", "word", "end", "reported")
+    names = ("subject", "time", "variable", "value", "word", "end", "reported", "censored")
     for subject, time, entry, number, word, *rest in zip(*(column(rows, name).tolist() for name in names), strict=True):
-        yield subject, time, entries[entry].name, number if word < 0 else words[word], *rest
+        yield subject, time, entries[entry].name, number if word < 0 or rest[-1] else words[word], *rest
 
 
 def _label(value: Any, categories: tuple[str, ...]) -> str:

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     value: float
     end: float | None
     reported: float  # The time itself, unless a measurement became known later.
+    censored: int = 0  # As in `Cohort.censored`.
     position: int = 0  # In order of arrival.
 
     @property

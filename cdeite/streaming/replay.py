@@ -17,6 +17,7 @@ from cdeite.models.state import beginning, concatenate, take
 from cdeite.streaming.record import Record, Snapshot
 from cdeite.streaming.store import PatientStore
 from irregular_data.cohort import Cohort, offsets_of
+from irregular_data.cohort_data import if_any
 from irregular_data.decision import Decision
 
 # A snapshot leaves at least this many events after it, so that a result which is a little late does not undo it.
@@ -77,6 +78,8 @@ class Replay:
             variable=variable.astype(np.int16),
             value=value,
             reported=reported,
+            # What is carried is in the snapshot's states already, so no filter reads it again.
+            censored=if_any(np.append(np.zeros(len(carried), np.int8), new["censored"][since])[order]),
             static=pd.DataFrame([record.static for record in self.records], pd.RangeIndex(len(pairs))),
             last=np.array([record.last for record in self.records]),
             followed=pd.DataFrame(spans, columns=["start", "stop", "reason"]),

@@ -18,6 +18,7 @@ from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.parsing.ties import TieResolver, shown
 from irregular_data.rows import Rows
+from irregular_data.variables import SIGNS
 
 
 class PatientStore:
@@ -59,6 +60,7 @@ class PatientStore:
         table = np.array([row for part in rows for row in part], float).reshape(-1, len(Row._fields))
         columns = dict(zip(Row._fields, table.T.copy(), strict=True))
         columns["variable"] = columns["variable"].astype(np.int16)
+        columns["censored"] = columns["censored"].astype(np.int8)
         columns["subject"] = np.repeat(np.arange(len(rows)), [len(part) for part in rows])
         if np.isnan(columns["end"]).all():
             del columns["end"]
@@ -107,7 +109,7 @@ class PatientStore:
     def _shown(self, row: Row) -> str:
         end = "" if row.end is None else f" until {self._when(row.end)}"
         reported = "" if row.reported == row.time else f" reported at {self._when(row.reported)}"
-        return shown(self.variables[row.variable], row.value) + end + reported
+        return SIGNS[row.censored] + shown(self.variables[row.variable], row.value) + end + reported
 
     def _when(self, time: float) -> str:
         return str(self.clock.labels(np.array([time]))[0])
@@ -116,10 +118,12 @@ class PatientStore:
         """Rows that settle into this subject's events, and that later rows combine with as the originals would."""
         events = slice(*cohort.offsets[subject : subject + 2])
         reported = cohort.time if cohort.reported is None else cohort.reported
-        columns = (part[events].tolist() for part in (cohort.time, cohort.variable, cohort.value, reported))
+        columns = (
+            part[events].tolist() for part in (cohort.time, cohort.variable, cohort.value, reported, cohort.sides)
+        )
         given = [
-            Row(time, variable, value, None, known, next(self._arrivals))
-            for time, variable, value, known in zip(*columns, strict=True)
+            Row(time, variable, value, None, known, side, next(self._arrivals))
+            for time, variable, value, known, side in zip(*columns, strict=True)
         ]
         rows = [row for row in given if row.variable not in self.rates]
         for rate in self.rates:

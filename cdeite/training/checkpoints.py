@@ -32,6 +32,7 @@ def fingerprint(cohort: Cohort, settings: str) -> str:
         cohort.time,
         cohort.variable,
         cohort.value,
+        cohort.sides[: 0 if cohort.censored is None else None],
         cohort.ends,
         labels,
         *(cohort.graph or ()),

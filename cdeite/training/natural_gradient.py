@@ -11,6 +11,7 @@ from cdeite.likelihoods.gaussian import reading_loss
 from cdeite.models.state_space import NUDGE, POSTERIOR_DRAWS, LinearStateSpace
 from irregular_data.layout import Layout
 from solvers.control import Control
+from solvers.truncated import FURTHEST, hazard
 
 MOST_VARIABLES, MOST_PARAMETERS = 12, 2000  # A step costs the cube of the number of parameters.
 LONGEST = 2000  # Steps of a record that the fit reads.
@@ -118,6 +119,14 @@ class LinearFit:
         used, expected, _ = self.model.filter(control, points)
         noise = torch.tensor(self.random.normal(size=(probes, *expected.shape)), dtype=torch.float32)
         stiffness = torch.stack([torch.exp(-expected[:, 1]), torch.full_like(expected[:, 1], 2**0.5)], 1).detach()
-        losses = [reading_loss(expected, control.readings.value[used]), *(row * stiffness * expected for row in noise)]
+        value, censored = control.readings.value[used], None
+        if control.readings.censored is not None:  # A bound tells only of its own z-score, and less than a value does.
+            censored = control.readings.censored[used]
+            z = (value - expected[:, 0].detach()) * stiffness[:, 0]
+            pull = hazard(a := (censored * z).clamp(max=FURTHEST))
+            slopes = (pull * (pull - a)).sqrt()[:, None] * torch.stack([stiffness[:, 0], censored * a], 1)
+            stiffness = torch.where(censored[:, None] == 0, stiffness, slopes)
+            noise[:, censored != 0, 1] = noise[:, censored != 0, 0]
+        losses = [reading_loss(expected, value, censored=censored), *(row * stiffness * expected for row in noise)]
         scores = torch.stack([torch.autograd.grad(loss.sum(), points, retain_graph=True)[0] for loss in losses])
         return (scores * self.scale).nan_to_num(0, 0, 0)

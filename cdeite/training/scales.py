@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from cdeite.likelihoods.gaussian import TAIL, gaussians
+from cdeite.likelihoods.gaussian import TAIL, gaussians, residual
 from cdeite.models.data import TrainingData
 from cdeite.training.members import linear_steps
 from cdeite.training.natural_gradient import LinearFit, linear_model_for
@@ -80,5 +80,8 @@ def _losses(fit: LinearFit, subjects: np.ndarray) -> tuple[np.ndarray, np.ndarra
     for index, likelihood in enumerate(gaussians(fit.model.layout)):
         own = outcome == index
         losses[own] = -likelihood.log_prob(expected[own], torch.from_numpy(likelihood.scale.invert(value[own].numpy())))
-    is_artefact = ~((value - expected[:, 0]).abs() < 2 * TAIL * expected[:, 1].exp())
+    sides, (mean, deviation) = control.readings.sides[used], (expected[:, 0], expected[:, 1].exp())
+    # The chance of a bound is the same in any units.
+    losses = torch.where(sides == 0, losses, -torch.special.log_ndtr(sides * (mean - value) / deviation))
+    is_artefact = ~(residual(value, mean, deviation, sides).abs() < 2 * TAIL)
     return outcome.numpy(), losses.masked_fill(is_artefact, torch.nan).numpy()

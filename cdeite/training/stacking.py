@@ -5,25 +5,30 @@ import torch
 from jaxtyping import Float, Int
 from scipy.special import softmax
 
-from cdeite.likelihoods.gaussian import TAIL
+from cdeite.likelihoods.gaussian import TAIL, residual
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import FAMILIES, Ensemble
 
 # Dirichlet's. Where data are too few to tell the families apart, they are also too few for the more flexible ones.
 PRIOR = np.array([1.0, 2.0, 3.0])
 LEAST_SHARE = 0.1  # What a state space family adds with less does not pay for its time, or for its errors further on.
+ROUNDS = 8
 STEPS = 200  # Of the grid over the shares.
 
 
 def stack(ensemble: Ensemble, data: TrainingData) -> None:
     control, families = data.select(data.validation), ensemble.families
     person = data.persons[data.validation][control.lane[control.readings.step].numpy()]
-    mean, log_scale = ensemble.predictions_by_family(control).double().numpy().T
-    misses = (control.readings.value.numpy()[:, None] - mean) / np.exp(np.fmin.reduce(log_scale, 1))[:, None]
-    rows = [FAMILIES.index(name) for name in families]
+    expected, rows = ensemble.predictions_by_family(control).double(), [FAMILIES.index(name) for name in families]
     for outcome in range(data.layout.outcomes):
-        own = control.readings.channel.numpy() == outcome
-        shares = posterior_shares(misses[own], person[own], PRIOR[rows])
+        own = control.readings.channel == outcome
+        value, sides = control.readings.value[own], control.readings.sides[own]
+        (mean, log_scale), shares = expected[:, own].numpy().T, PRIOR[rows] / PRIOR[rows].sum()
+        for _ in range(ROUNDS if sides.any() else 1):  # EM: a censored reading is what the blend so far expects of it.
+            centre, deviation = (torch.from_numpy(np.nan_to_num(part) @ shares) for part in (mean, np.exp(log_scale)))
+            filled = torch.where(sides == 0, value, centre + deviation * residual(value, centre, deviation, sides))
+            misses = (filled.numpy()[:, None] - mean) / np.exp(np.fmin.reduce(log_scale, 1))[:, None]
+            shares = posterior_shares(misses, person[own.numpy()], PRIOR[rows])
         shares[1:] *= shares[1:] >= LEAST_SHARE
         ensemble.shares[rows, outcome] = torch.from_numpy(shares / shares.sum())
     ensemble.prune()

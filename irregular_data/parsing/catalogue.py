@@ -31,6 +31,7 @@ class Entry:
     untimed: str | None = None  # The place of a row with no time.
     has_numbers: bool = False
     words: dict[str, str] = field(default_factory=dict)  # Each with the place of a row that holds it.
+    limits: set[str] = field(default_factory=set)  # The words that can be read as censored numbers.
     numbers: set[float] = field(default_factory=set)  # Kept only where they name categories.
     units: dict[str, str] = field(default_factory=dict)  # Each with the place of a row that is in it.
 
@@ -96,8 +97,8 @@ class Catalogue:
         if len(roles) > MAX_VARIABLES:
             raise DataError(f"There are {len(roles):,} variables, over {MAX_VARIABLES:,}. Choose with covariates=.")
         return (
-            tuple(self._describe(entries[name], role) for name, role in roles.items()),
-            tuple(self._describe(entries[name], "covariate") for name in static),
+            tuple(self._describe(entries[name], role, entries[name].limits) for name, role in roles.items()),
+            tuple(self._describe(entries[name], "covariate", set()) for name in static),
         )
 
     def positions(self, variables: tuple[Variable, ...]) -> Int[np.ndarray, " entries"]:
@@ -161,22 +162,24 @@ class Catalogue:
                 if not matches(name, names) and lookalike(name, set(names) - set(listed)):
                     require_known(f"variable in {option}", name, names)
 
-    def _describe(self, entry: Entry, role: Role) -> Variable:
+    def _describe(self, entry: Entry, role: Role, limits: set[str]) -> Variable:
         kind = self.kind(entry.name)
         for word in sorted(word for word in entry.words if re.fullmatch(SHEET_ERROR, word)):
             raise DataError(f"{entry.words[word]}: {entry.name!r} is {word}, {RECALCULATE} Or list it in missing=.")
-        bounds = sorted(word for word in entry.words if re.match(rf"{BOUND}[-+.,\d]+$", word))
+        bounds = sorted(word for word in entry.words if word in entry.limits or re.match(rf"{BOUND}[-+.,\d]+$", word))
         if role == "covariate" and not entry.has_numbers and len(entry.words) > len(bounds):
             kind = "category"
-        if entry.words and kind not in ("choice", "category"):
-            word = min(bounds or entry.words)
+        if (unread := entry.words.keys() - limits) and kind not in ("choice", "category"):
+            word = min(unread.intersection(bounds) or unread)
             fix = "Correct it, or list it in missing=."
-            if bounds:
-                fix = "Say how to read such bounds with censored='limit', 'half' or 'omit'."
+            if word in bounds and role != "treatment":
+                fix = "Only a timed, continuous measurement can be censored. "
+                fix += "Say how to read this bound with censored='limit', 'half' or 'omit'."
             if role == "covariate":
                 fix += f" If its values are categories, list {entry.name!r} in categorical=."
             raise DataError(f"{entry.words[word]}: {entry.name!r} is {word!r}, which is not a number. {fix}")
-        categories = tuple(sorted({*spellings(entry.words).values(), *map(_label, entry.numbers)}))
+        words = spellings(entry.words).values() if kind in ("choice", "category") else ()
+        categories = tuple(sorted({*words, *map(_label, entry.numbers)}))
         if self.bounds(entry.name) and (role == "treatment" or kind == "category"):
             raise DataError(f"bounds= names {entry.name!r}, which is a {kind}. Give bounds only for measured numbers.")
         return Variable(entry.name, role, kind, categories, self._unit(entry), bounds=self.bounds(entry.name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +25,7 @@ from irregular_data.rows import Rows, column, select
 
 DOSES = ("bolus", "rate")
 NUMBERS = ("auto", "continuous", "positive", "count", "ordinal")  # The kinds that a result such as <0.5 can have.
+GAUSSIAN = NUMBERS[:3]  # Those that can be modelled as censored.
 STATIC = ("subject", "time", "variable", "value", "word")
 NOT_ASKED = "rows of variables not asked for"
 
@@ -85,7 +87,7 @@ class TableParser:
         kind = np.array([self.catalogue.kind(entry.name) for entry in self.catalogue.entries])
         if values.word is not None:
             rows["word"] = values.word
-            keep &= self._censored(table, rows, values.words, keep & _of(kind, rows, *NUMBERS))
+            keep &= self._censored(table, rows, values.words, keep, kind)
         if "unit" in table:
             keep &= self._units(table, rows, keep)
         if self.options.ties == "row_order":
@@ -148,18 +150,23 @@ class TableParser:
         return entry.astype(np.min_scalar_type(entry.max()))[codes], keep
 
     def _censored(
-        self, table: Table, rows: Rows, words: pa.Array, measured: Bool[np.ndarray, " rows"]
+        self, table: Table, rows: Rows, words: pa.Array, keep: Bool[np.ndarray, " rows"], kind: np.ndarray
     ) -> Bool[np.ndarray, " rows"]:
         """Read results such as <0.5 as the `censored` option says. Returns the rows to keep."""
-        rule = self.options.censored
-        if rule is None:
-            return np.ones(len(table), bool)
-        word = np.where(measured, rows["word"], -1)
+        rule, is_below = self.options.censored, fit(words, "[<≤].*")
+        if not fit(words, f"{BOUND}.*").any():
+            return keep
+        measured = _of(kind, rows, *NUMBERS) if rule else _of(kind, rows, *GAUSSIAN) & ~np.isnan(rows["time"])
+        word = np.where(keep & measured, rows["word"], -1)
         limit = parse(table, pc.replace_substring_regex(words, f"^{BOUND}", ""), word, self.options)
-        limit[fit(words, "[<≤].*")] *= 0.5 if rule == "half" else 1
+        limit[is_below] *= 0.5 if rule == "half" else 1
         value = np.append(limit, np.nan)[word]
         bounded = ~np.isnan(value)
-        rows["value"], rows["word"] = np.where(bounded, value, rows["value"]), np.where(bounded, -1, rows["word"])
+        rows["value"] = np.where(bounded, value, rows["value"])
+        if rule is None:  # The word stays, since later rows may show it to be a category, as in "<5", "5-10".
+            rows["censored"] = (np.where(is_below, -1, 1)[word] * bounded).astype(np.int8)
+            return keep
+        rows["word"] = np.where(bounded, -1, rows["word"])
         self.audit[f"bounds such as <0.5 (censored={rule!r})"] += int(bounded.sum())
         return ~bounded | (rule != "omit")
 
@@ -182,7 +189,11 @@ class TableParser:
                 self.audit["rows left out for their unit"] += int(these.sum())
             else:
                 value = rows["value"] = rows["value"].copy()
-                value[these] = factor(value[these]) if callable(factor) else factor * value[these]
+                convert = factor if callable(factor) else partial(np.multiply, factor)
+                if (limits := these & (column(rows, "censored") != 0)).any():  # As from pH, it may reverse the order.
+                    nearby = value[limits] + 1e-6 * np.where(value[limits], abs(value[limits]), 1)
+                    rows["censored"][limits] *= np.where(convert(nearby) < convert(value[limits]), -1, 1)
+                value[these] = convert(value[these])
         return keep
 
     def _check(self, table: Table, rows: Rows, kind: np.ndarray) -> None:
@@ -245,7 +256,7 @@ class TableParser:
     def _note(self, table: Table, rows: Rows, kind: np.ndarray, words: pa.Array | None) -> None:
         """Tell the catalogue what these rows show, and renumber their words as it does."""
         entries, variable = self.catalogue.entries, rows["variable"]
-        untimed, numeric = np.isnan(rows["time"]), ~np.isnan(rows["value"])
+        untimed, numeric = np.isnan(rows["time"]), column(rows, "word") < 0
         for index in np.flatnonzero(np.bincount(variable[~untimed])):
             entries[index].timed = True
         for row in _firsts(variable, untimed):
@@ -261,6 +272,8 @@ class TableParser:
                 word = spelt[rows["word"][row]]
                 entries[variable[row]].words.setdefault(word, table.place(row))
                 renumbered[rows["word"][row]] = known.setdefault(word, len(known))
+            for row in _firsts(variable.astype(np.int64) * len(spelt) + rows["word"], column(rows, "censored") != 0):
+                entries[variable[row]].limits.add(spelt[rows["word"][row]])
             rows["word"] = renumbered[rows["word"]]
 
 

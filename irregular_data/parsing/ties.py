@@ -59,6 +59,9 @@ class TieResolver:
         key = moments(rows["subject"], rows["time"]) * len(rank) + rank[rows["variable"]]
         if "position" in rows:  # A trough and a peak are two readings, though they share their dose's time.
             key = 2 * key + self._follows_a_treatment(rows, key // len(rank))
+        if "censored" in rows and rows["censored"].any():
+            keep = self._most_telling(rows, moments(key, rows["reported"]) if "reported" in rows else key)
+            rows, key = select(rows, keep), key[keep]
         order = key.argsort(kind="stable")
         new = changes(key[order])
         if new.all():
@@ -94,6 +97,16 @@ class TieResolver:
         if "position" in rows:
             rows["position"][merged] = np.minimum.reduceat(ties["position"], starts)
         return rows
+
+    def _most_telling(self, rows: Rows, tie: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        """The rows to keep: of each tie the exact values or, if it has none, the tightest bound."""
+        side, keep = rows["censored"], rows["censored"] == 0
+        for row in np.flatnonzero((side < 0) & np.isin(tie, tie[side > 0]))[:1]:
+            raise DataError(f"{self._about(rows, row)} is both below a limit and above one. Keep one of the rows.")
+        order = np.lexsort((-side * rows["value"], ~keep, tie))
+        keep[order[changes(tie[order])]] = True
+        self.audit["rows merged with another at the same time"] += int((~keep).sum())
+        return keep
 
     def _follows_a_treatment(self, rows: Rows, moment: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
         """Which measurements are listed after a treatment of their own time."""

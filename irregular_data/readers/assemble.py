@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from irregular_data.cohort import Cohort
+from irregular_data.cohort_data import if_any
 from irregular_data.errors import DataError
 from irregular_data.parsing.dates import place_dates
 from irregular_data.parsing.ids import refuse_respelt, unite
@@ -53,17 +54,21 @@ def assemble(tables: Iterable[Table], parser: TableParser) -> Cohort:
         static=static_features(_recoded(join(parser.static), features, parser), features, subjects, parser),
         last=last,
         reported=events.get("reported"),
+        censored=if_any(events.get("censored")),
         person=persons(subjects, parser),
         rules={"ties": options.ties, "max_hold": options.max_hold, "ends": sorted(resolver.ended)} | dates,
     )
     if options.follow_up is not None:
         cohort = with_follow_up(cohort, parser)
+    parser.audit["values such as <0.5, kept as censored"] = int(np.count_nonzero(cohort.sides))
     return replace(cohort, audit={cause: count for cause, count in sorted(parser.audit.items()) if count})
 
 
 def _recoded(rows: Rows, variables: tuple[Variable, ...], parser: TableParser) -> Rows:
     rows["variable"] = parser.catalogue.positions(variables)[rows["variable"]]
     rows["value"] = parser.catalogue.coded(rows, variables) + 0.0  # Turns -0.0 into 0.0, which it ties with.
+    if "censored" in rows:
+        rows["censored"] = rows["censored"] * np.array([not one.categories for one in variables])[rows["variable"]]
     rows.pop("word", None)
     return rows
 
@@ -78,6 +83,8 @@ def _events(parser: TableParser, resolver: TieResolver) -> tuple[Rows, Int[np.nd
     events: Rows = {"time": np.empty(room), "variable": np.empty(room, np.int16), "value": np.empty(room)}
     if any("reported" in rows for rows in parser.timed):
         events["reported"] = np.empty(room)
+    if any("censored" in rows for rows in parser.timed):
+        events["censored"] = np.empty(room, np.int8)
     filled = 0
     for rows in _blocks(parser.timed, size):
         rows["time"] += 0.0
@@ -87,7 +94,7 @@ def _events(parser: TableParser, resolver: TieResolver) -> tuple[Rows, Int[np.nd
         rows = resolver.resolve(_recoded(rows, resolver.variables, parser))
         counts += np.bincount(rows["subject"], minlength=size)
         for name, array in events.items():
-            array[filled : filled + len(rows["time"])] = rows.get(name, rows["time"])
+            array[filled : filled + len(rows["time"])] = rows.get(name, 0 if name == "censored" else rows["time"])
         filled += len(rows["time"])
     return select(events, slice(filled)), counts, last
 

@@ -168,8 +168,8 @@ def _observations(data: Records) -> Table:
         unknown = below & ~stated & ~(cells(table, "DV", options).number > 0)
         table.refuse(
             unknown & (options.censored != "omit"),
-            "BLQ is 1 and DV is {DV!r}, so the limit is unknown. Add it as a column LLOQ and give censored='half' or "
-            "'limit', or leave such rows out with censored='omit'.",
+            "BLQ is 1 and DV is {DV!r}, so the limit is unknown. Add it as a column LLOQ, or leave such rows out "
+            "with censored='omit'.",
         )
         limit = np.where(stated, texts(table["LLOQ"]) if "LLOQ" in table else "", texts(table["DV"]))
         table = table.with_columns(DV=pa.array(np.where(unknown, "0", limit), pa.string()))

@@ -48,7 +48,9 @@ def filter_readings(
     own = torch.empty(len(readings), dtype=torch.int64).index_put(
         (readings.by_channel[1],), torch.arange(len(readings))
     )
-    records = arrays(control.offsets, readings.offsets, readings.channel.long(), readings.value, own, slot)
+    records = arrays(
+        control.offsets, readings.offsets, readings.channel.long(), readings.value, readings.sides, own, slot
+    )
     relax, drive, drift, readout, *rest = dynamics
     drift, readout = torch.stack([drift, drift.mT], 1).flatten(0, 1), torch.stack([readout, readout.mT], 1)
     taped = torch.is_grad_enabled() * (control.steps + len(readings))
@@ -87,8 +89,8 @@ def _forward(
     records: Any, dynamics: Any, tape: Array, start: Array, moments: Array, beliefs: Array, work: Array
 ) -> None:
     """The tape holds the belief before each step and each reading, in the order that they happen."""
-    (offsets, firsts, variable, value, own, slot), (relax, drive, drift, readout, response, terms) = records, dynamics
-    belief = work[WORK]
+    offsets, firsts, variable, value, side, own, slot = records
+    (relax, drive, drift, readout, response, terms), belief = dynamics, work[WORK]
     for lane in range(len(start)):
         copy(belief, start[lane])
         _keep(beliefs, slot[lane], belief)
@@ -99,20 +101,26 @@ def _forward(
             for k in range(firsts[step], firsts[step + 1]):
                 _keep(tape, step + k + 1, belief)
                 v = variable[k]
-                moments[k, 0], moments[k, 1] = absorb(readout[v], response[v], terms[own[k] :], value[k], belief, work)
+                moments[k, 0], moments[k, 1] = absorb(
+                    readout[v], response[v], terms[own[k] :], value[k], side[k], belief, work
+                )
             _keep(beliefs, slot[len(start) + step], belief)
 
 
 @entry
 def _backward(records: Any, dynamics: Any, tape: Array, d: Any, d_moments: Array, d_start: Array, work: Array) -> None:
-    (offsets, firsts, variable, value, own, _), (relax, drive, drift, readout, response, terms) = records, dynamics
+    (offsets, firsts, variable, value, side, own, _), (relax, drive, drift, readout, response, terms) = (
+        records,
+        dynamics,
+    )
     d_relax, d_drive, d_drift, d_readout, d_response, d_terms = d
     for lane in range(len(d_start)):
         for step in range(offsets[lane + 1] - 1, offsets[lane] - 1, -1):
             for k in range(firsts[step + 1] - 1, firsts[step] - 1, -1):
                 v = variable[k]
                 d_own = d_readout[v], d_response[v], d_terms[own[k] :], d_moments[k], d_start[lane]
-                absorb_adjoint((readout[v], response[v], terms[own[k] :]), value[k], tape[step + k + 1], d_own, work)
+                inputs = readout[v], response[v], terms[own[k] :]
+                absorb_adjoint(inputs, value[k], side[k], tape[step + k + 1], d_own, work)
             if relax[step, 0] > 0:
                 before = row(relax, step), row(drive, step), tape[step + firsts[step]]
                 by_relax, by_drive = flow_adjoint(drift, *before, d_drift, d_start[lane], work)

@@ -6,6 +6,7 @@ then turns `d_belief` from the gradient after that step into the gradient before
 
 import numpy as np
 
+from solvers import truncated
 from solvers.density.blocks import Array, add, add_product, put, row, times, transpose
 from solvers.linear import STATES
 from solvers.vectors import Vector, element, if_less, inline, kernel, sqrt, total
@@ -137,26 +138,29 @@ def _expect(
 
 
 @inline
-def _clipped(miss: float, variance: float) -> tuple[float, float]:
-    """The innovation and the squared z-score, bounded so that an artefact does little."""
+def _innovation(miss: float, variance: float, side: int) -> tuple[float, float, float]:
+    """The innovation, the share of information and the squared z-score, bounded so that an artefact does little."""
+    if side:
+        return truncated.moments(miss, variance, side)
     innovation = min(max(miss, -MOST_INNOVATION), MOST_INNOVATION)
-    return innovation, min(innovation * innovation / variance, MOST_SQUARE)
+    return innovation, 1.0, min(innovation * innovation / variance, MOST_SQUARE)
 
 
 @kernel
 def absorb(
-    readout: Array, response: Array, terms: Array, value: float, belief: Array, work: Array
+    readout: Array, response: Array, terms: Array, value: float, side: int, belief: Array, work: Array
 ) -> tuple[float, float]:
     """Kalman's update, unless the value is NaN. Returns the mean and variance that were expected.
 
+    A reading that is censored on this `side` gives the update's moments over the values that it may have had.
     Each state's gain also answers the squared z-score, which lets it follow a sudden jump. That term shrinks with the
     share of the variance that is signal, or a run of readings that were smoother than expected would push it away.
     """
     mean, variance, noise, _, cross, _ = _expect(readout, response, terms, belief, work)
     if not np.isnan(value):
-        (innovation, square), gain = _clipped(value - mean, variance), cross * (1 / variance)
+        (innovation, information, square), gain = _innovation(value - mean, variance, side), cross * (1 / variance)
         for i in range(STATES):
-            add(belief, i, -element(cross, i) * gain)
+            add(belief, i, -information * element(cross, i) * gain)
         add(
             belief,
             MEAN,
@@ -167,21 +171,29 @@ def absorb(
 
 @kernel
 def absorb_adjoint(
-    inputs: tuple[Array, Array, Array], value: float, belief: Array, d: tuple[Array, ...], work: Array
+    inputs: tuple[Array, Array, Array], value: float, side: int, belief: Array, d: tuple[Array, ...], work: Array
 ) -> None:
     """`inputs` are (readout, response, terms), and `d` is their gradients, then d_moments and d_belief."""
     (readout, response, terms), (d_readout, d_response, d_terms, d_moments, d_belief) = inputs, d
     mean, variance, noise, slope, cross, units = _expect(readout, response, terms, belief, work)
-    (innovation, square), (values, steepness) = _clipped(value - mean, variance), _outputs(units)
+    (innovation, information, square), (values, steepness) = _innovation(value - mean, variance, side), _outputs(units)
     d_mean, pulled, skew = row(d_belief, MEAN), times(cross, d_belief), row(response, SKEW)
     along, skewed = total(d_mean * cross), total(d_mean * cross * skew)
     per_signal = (square - 1) / (variance * np.sqrt(variance))
     add(d_response, SKEW, per_signal * (variance - noise) * d_mean * cross)
-    d_square = skewed * (variance - noise) / (variance * np.sqrt(variance)) * (square < MOST_SQUARE)
-    d_expected = d_moments[0] - (along + 2 * innovation * d_square) / variance * (abs(innovation) < MOST_INNOVATION)
-    d_variance = d_moments[1] + (total(pulled * cross) - innovation * (along + innovation * d_square)) / variance**2
+    d_square = skewed * (variance - noise) / (variance * np.sqrt(variance))
+    shrunk = total(pulled * cross)
+    if side:
+        d_own = along / variance, -shrunk / variance, d_square
+        d_miss, d_variance = truncated.moments_adjoint(value - mean, variance, side, d_own)
+        d_expected = d_moments[0] - d_miss
+        d_variance += d_moments[1] + (information * shrunk - innovation * along) / variance**2
+    else:
+        d_square *= square < MOST_SQUARE
+        d_expected = d_moments[0] - (along + 2 * innovation * d_square) / variance * (abs(innovation) < MOST_INNOVATION)
+        d_variance = d_moments[1] + (shrunk - innovation * (along + innovation * d_square)) / variance**2
     d_variance += skewed * per_signal * (1.5 * noise / variance - 0.5)
-    d_cross = (innovation * d_mean - 2 * pulled) * (1 / variance) + d_variance * slope
+    d_cross = (innovation * d_mean - 2 * information * pulled) * (1 / variance) + d_variance * slope
     d_cross += per_signal * (variance - noise) * d_mean * skew
     d_slope = d_variance * cross + times(d_cross, belief)
 

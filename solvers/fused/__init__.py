@@ -34,6 +34,8 @@ def obstacle(problem: Problem, z0: Tensor) -> str | None:
     if torch.is_grad_enabled() and (problem.control.requires_grad or problem.simulate):
         return "it has no gradient for the control or for simulated readings"
     if z0.is_cuda and z0.dtype == torch.float32 and has_triton():
+        if problem.jump is not None and problem.control.readings.censored is not None:
+            return "it takes censored readings only on the CPU"
         largest = max(max(cast(MLPField, part).blocks.shape[1:]) for part in parts)
         return f"its layers hold at most {GPU_LAYER} units on CUDA" if largest > GPU_LAYER else None
     if not z0.is_cpu or z0.dtype not in (torch.float32, torch.float64):

@@ -123,6 +123,19 @@ def test_other_estimators_stream_too(training, estimator):
     follow(estimator(**TINY).fit(training), seed=4, rounds=2)
 
 
+@pytest.mark.usefixtures("close_checkpoints")
+def test_censored_values_stream_too(model, rows):
+    rows = [(*row[:3], "<73", *row[4:]) if row[2] == "map" and row[3] < 73 else row for row in rows]
+    live, wrong = model.stream(read(rows[:20])), (1, 9, "lactate", ">7")
+    live.update([*rows[20:], wrong])
+    assert_same(live.predict(after=1), model.predict(read([*rows, wrong]), after=1))
+    with pytest.raises(DataError, match="the stream holds >7"):
+        live.update(retract=(1, 9, "lactate", 7))
+    live.update(retract=wrong)
+    assert_same(found := live.predict(after=1), model.predict(read(rows), after=1))
+    assert (found["mean"] != model.predict(read(rows, censored="limit"), after=1)["mean"]).all()
+
+
 def test_the_work_of_a_forecast_does_not_grow_with_the_record(model, monkeypatch):
     rows = [row for row in stay(1, np.random.default_rng(2), 1500) if row[2] != "lactate"]
     live, steps, advance = model.stream(read(rows)), [], Ensemble.advance
@@ -196,7 +209,8 @@ def test_patients_come_and_go(model, rows):
         ((1, 11, "map", float("inf")), "Give a finite number"),
         ((1, 11, "map", "high"), "not a number"),
         ((1, 11, "lactate", "high"), "was a number in training"),
-        ((1, 11, "lactate", "<0.5"), "censored="),
+        ((1, 11, "lactate", "<high"), "was a number in training"),
+        ((1, None, "age", ">89"), "censored="),
         ((1, 11, "mode", "c"), "Unknown category of mode 'c'"),
         ((1, 11, "mode", "a", 12), "what holds after that is unknown"),
         ((1, 11, "drip", 1, 10), "before its start"),

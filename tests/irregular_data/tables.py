@@ -38,7 +38,7 @@ def order(cohort):
 
 def assert_same(one, other):
     assert (one.variables, one.clock) == (other.variables, other.clock)
-    for name in ("subjects", "offsets", "time", "variable", "value", "last", "reported", "person"):
+    for name in ("subjects", "offsets", "time", "variable", "value", "last", "reported", "censored", "person"):
         np.testing.assert_array_equal(getattr(one, name), getattr(other, name), strict=True, err_msg=name)
     pd.testing.assert_frame_equal(one.static, other.static, check_exact=True)
     assert (one.follow_up is None) == (other.follow_up is None)

@@ -282,8 +282,8 @@ def test_omop(tmp_path):
     assert_same(read_omop(tmp_path, censored="half", **options), cohort)
     visit = read_omop(tables, episode="visit", censored="omit", **options)
     assert (visit.subjects.tolist(), visit.person.tolist(), hours(visit, "map")) == ([7], [person], [(0, 60)])
-    with pytest.raises(DataError, match=r"row 2.*'<20'.*censored="):
-        read_omop(tables, **options)
+    marked = read_omop(tables, **options)
+    assert (marked.censored * marked.value).sum() == -20
     with pytest.raises(DataError, match="no drug_exposure table"):
         read_omop({"measurement": tables["measurement"]}, **options)
 

@@ -83,6 +83,8 @@ def test_what_counts_as_an_observation(nonmem):
     cohort = nonmem("ID TIME AMT DV MDV EVID CENS | " + rows, censored="half")
     assert series(cohort, "dv") == [(0, 3), (2, 0), (4, 0.1)]
     assert cohort.audit["DV values on rows that are no observation"] == 2
+    for text in ("ID TIME DV CENS | 1 0 9 -1 | 1 1 2 1", "ID TIME DV BLQ LLOQ CENS | 1 0 9 0 2 -1 | 1 1 0 1 2 0"):
+        assert nonmem(text).to_frame()["value"].tolist() == [">9.0", "<2.0"]
 
 
 def test_endpoints_compartments_and_covariates(nonmem):

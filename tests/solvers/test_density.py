@@ -1,11 +1,15 @@
 """The assumed-density filter's kernel against its equations, written plainly in torch."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 import torch
 
 from solvers.density import Dynamics, filter_readings, steps as s
 from solvers.linear import STATES
 from solvers.schedule import Events, Kind, step_through
+from solvers.truncated import FURTHEST, hazard
 
 TIMES, VARIABLES = np.array([0, 0, 1, 2.5, 2.5, 0.5, 3]), np.array([0, 1, 1, 0, 1, 0, 0])
 VALUES = np.array([0.3, -1, 9, 0.5, 0.2, -0.4, 1.5])  # With an artefact, which is clipped.
@@ -29,7 +33,7 @@ def layer(mean, covariance, weights, bias):
     return a / (t + a * a).sqrt(), weights * t / (t + a * a) ** 1.5
 
 
-def plainly(dynamics, start):
+def plainly(dynamics, start, sides):
     moments, finals, place = [], [], CONTROL.readings.by_channel[1].argsort()
     for lane, belief in enumerate(start):
         covariance, mean = belief[:STATES], belief[STATES]
@@ -51,17 +55,23 @@ def plainly(dynamics, start):
                 variance = loading @ cross + noise + s.LEAST_NOISE
                 innovation = (VALUES[k] - expected).clamp(-s.MOST_INNOVATION, s.MOST_INNOVATION)
                 square = (innovation**2 / variance).clamp(max=s.MOST_SQUARE)
+                information = 1
+                if sides[k]:
+                    h = hazard(a := (sides[k] * (VALUES[k] - expected) / variance.sqrt()).clamp(max=FURTHEST))
+                    innovation, information, square = sides[k] * variance.sqrt() * h, h * (h - a), 1 + a * h
                 skew = (square - 1) * (variance - noise) / variance.sqrt() * own[s.SKEW]
                 mean = mean + cross * (innovation + skew) / variance
-                covariance = covariance - cross.outer(cross) / variance
+                covariance = covariance - information * cross.outer(cross) / variance
                 moments.append(torch.stack([expected, variance]))
         finals.append(torch.cat([covariance, mean[None]]))
     return torch.stack(moments), torch.stack(finals)
 
 
-def test_the_kernel_has_the_values_and_gradients_of_its_equations():
+@pytest.mark.parametrize("sides", [[0] * 7, [-1, 1, 1, -1, 0, -1, 0]])
+def test_the_kernel_has_the_values_and_gradients_of_its_equations(sides):
+    control = replace(CONTROL, readings=replace(CONTROL.readings, censored=torch.tensor(sides, dtype=torch.int8)))
     raw, dynamics, start = problem()
-    fused, plain = filter_readings(dynamics, start, CONTROL, CONTROL.last_knot), plainly(dynamics, start)
+    fused, plain = filter_readings(dynamics, start, control, CONTROL.last_knot), plainly(dynamics, start, sides)
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
     losses = ((moments[:, 0].sin() + moments[:, 1].log()).sum() for moments, _ in (fused, plain))
     torch.testing.assert_close(

@@ -1,5 +1,7 @@
 """The kernels and the libraries against the torch engine, and all of them against finite differences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -33,6 +35,15 @@ def test_cpu_kernel_equals_the_torch_engine(random_problem, method, options):
     problem = random_problem(**options)
     fused, reference = (outputs_and_gradients(*problem, Solver(method, backend)) for backend in ("fused", "torch"))
     assert_close(fused, reference, 1e-9)
+
+
+def test_cpu_kernel_takes_censored_readings_like_the_torch_engine(random_problem):
+    *parts, plain = random_problem()
+    sides = (torch.arange(len(plain.readings)) % 3 - 1).to(torch.int8)
+    control = replace(plain, readings=replace(plain.readings, censored=sides))
+    fused, reference = (outputs_and_gradients(*parts, control, Solver(backend=name)) for name in ("fused", "torch"))
+    assert_close(fused, reference, 1e-9)
+    assert not torch.allclose(fused[0], outputs_and_gradients(*parts, plain, Solver())[0])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

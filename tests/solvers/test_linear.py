@@ -1,7 +1,9 @@
 """The scan and the Kalman filter against plain formulas and finite differences."""
 
 import numpy as np
+import pytest
 import torch
+from scipy.stats import norm
 
 from solvers.linear import STATES, kalman, scan
 
@@ -33,7 +35,19 @@ def test_filter_gives_the_likelihood_of_the_gaussian_process():
     )
 
 
-def test_filter_gradients_with_an_outlier():
+@pytest.mark.parametrize(("side", "limit"), [(-1, -0.7), (-1, 2.0), (1, 3.0)])
+def test_a_censored_reading_gives_the_posterior_mean_and_variance(side, limit):
+    one, identity = torch.ones(1).double(), torch.eye(STATES).double()[None]
+    model = (0 * identity[0, :1], identity, identity, one.repeat(1, STATES), identity[0, :1])
+    filtered = kalman(torch.tensor([0, 1]), *model, limit * one, 0.25 * one, torch.tensor([side], dtype=torch.int8))
+    state = np.linspace(-10, 10, 2001)
+    weight = norm.pdf(state) * norm.cdf(side * (state - limit) / 0.5)
+    expected = np.average(state, weights=weight), np.cov(state, aweights=weight, ddof=0)
+    np.testing.assert_allclose([filtered.mean[0, 0], filtered.covariance[0, 0, 0]], expected)
+
+
+@pytest.mark.parametrize("censored", [None, torch.tensor([-1, 1, -1, 0, 1, -1, 0], dtype=torch.int8)])
+def test_filter_gradients_with_an_outlier(censored):
     torch.manual_seed(0)
     value = random(7) + 300 * (torch.arange(7) == 1)
     inputs = [
@@ -46,9 +60,8 @@ def test_filter_gradients_with_an_outlier():
 
     def moments(mean, first, settled, speed, loading, value, noise):
         keep = speed[:, :1].sigmoid().expand(-1, STATES) * (0.99 + 0.01 * speed.sigmoid())
-        return kalman(OFFSETS, mean, first @ first.mT / 9, settled @ settled.mT / 9, keep, loading, value, noise.exp())[
-            :2
-        ]
+        covariances = first @ first.mT / 9, settled @ settled.mT / 9
+        return kalman(OFFSETS, mean, *covariances, keep, loading, value, noise.exp(), censored)[:2]
 
     assert torch.autograd.gradcheck(
         moments, [part.requires_grad_() for part in (*inputs, value, random(7))], fast_mode=True

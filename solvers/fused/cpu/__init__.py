@@ -103,7 +103,10 @@ def _parts(
     if call.jump is None:
         return share, flow_part, None
     slots, work = _scratch(call.jump, tile, 1)
-    readings = Readings(*control.readings.arrays, np.empty_like(slots.row), call.simulate, call.smooth_jump)
+    scratch = np.empty_like(slots.row), _empty(like, len(control.readings), 2)
+    readings = Readings(
+        *control.readings.arrays, control.readings.sides.numpy(), *scratch, call.simulate, call.smooth_jump
+    )
     jump = sweeps.JumpPart(_network(call.jump), _array(call.jump.extra), readings, slots, work, _array(expected))
     return share, flow_part, jump
 

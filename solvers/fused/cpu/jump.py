@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from solvers import truncated
 from solvers.fields import STATE_LIMIT, SURPRISE_LIMIT
 from solvers.fused.cpu.flow import StageGradients, Stages
 from solvers.fused.cpu.layers import (
@@ -29,7 +30,9 @@ class Readings(NamedTuple):
     offsets: Int[np.ndarray, " steps+1"]
     variable: Int[np.ndarray, " readings"]
     value: Float[np.ndarray, " readings"]
+    side: Int[np.ndarray, " readings"]
     source: Int[np.ndarray, " slots"]  # Scratch: the reading that each innovation came from.
+    slopes: Float[np.ndarray, "readings 2"]  # Scratch: a censored one's innovation's, in the mean and the log scale.
     simulate: bool
     smooth: bool
 
@@ -45,6 +48,16 @@ def _dot(left: Matrix, left_row: int, right: Matrix, right_row: int, shift: int)
 @inline
 def _reads(readings: Readings, step: int) -> bool:
     return readings.offsets[step + 1] > readings.offsets[step]
+
+
+@kernel
+def _censored(readings: Readings, reading: int, expected: Matrix) -> float:
+    """The innovation that is expected beyond the limit."""
+    miss, side = readings.value[reading] - expected[reading, 0], readings.side[reading]
+    variance = np.exp(2.0 * expected[reading, 1])
+    d_miss, d_variance = truncated.moments_adjoint(miss, variance, side, (1.0, 0.0, 0.0))
+    readings.slopes[reading, 0], readings.slopes[reading, 1] = -d_miss, 2 * variance * d_variance
+    return truncated.moments(miss, variance, side)[0]
 
 
 @kernel
@@ -75,6 +88,8 @@ def jump_step(
                 learned = _dot(features, row, readout, block + part, hidden)
                 expected[reading, part] = readout[block + part, -1] + direct + learned
             innovation = value * np.exp(expected[reading, 1]) if readings.simulate else value - expected[reading, 0]
+            if readings.side[reading]:
+                innovation = z.dtype.type(_censored(readings, reading, expected))
             if abs(innovation) > SURPRISE_LIMIT:
                 innovation = z.dtype.type(SURPRISE_LIMIT if innovation > 0 else -SURPRISE_LIMIT)
             readings.source[add_term(slots, block, row, innovation)] = reading
@@ -115,11 +130,13 @@ def jump_step_backward(
             store(d.x, row, j, load(d_z, row, j))
     for block in range(0, len(slots.counts), 2):
         for slot in range(block * slots.tile, block * slots.tile + slots.counts[block]):
-            row = slots.row[slot]
+            row, reading = slots.row[slot], readings.source[slot]
+            side = readings.side[reading]
             for part in range(2):
-                index, change = block + part, d_expected[readings.source[slot], part]
-                if part == 0 and abs(slots.amount[slot]) < SURPRISE_LIMIT:
-                    change -= _dot(d.x, row, outputs, slot, np.intp(0))
+                index, change = block + part, d_expected[reading, part]
+                if (side or part == 0) and abs(slots.amount[slot]) < SURPRISE_LIMIT:
+                    d_innovation = _dot(d.x, row, outputs, slot, np.intp(0))
+                    change += d_innovation * readings.slopes[reading, part] if side else -d_innovation
                 d_readout[index, -1] += change
                 for j in range(0, hidden, LANES):
                     add(d_z, row, j, change * load(readout, index, j))
