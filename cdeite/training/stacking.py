@@ -23,7 +23,8 @@ def stack(ensemble: Ensemble, data: TrainingData) -> None:
     for outcome in range(data.layout.outcomes):
         own = control.readings.channel == outcome
         value, sides = control.readings.value[own], control.readings.sides[own]
-        (mean, log_scale), shares = expected[:, own].numpy().T, PRIOR[rows] / PRIOR[rows].sum()
+        mean, log_scale = (part[own.numpy()] for part in expected.numpy().T)
+        shares = PRIOR[rows] / PRIOR[rows].sum()
         for _ in range(ROUNDS if sides.any() else 1):  # EM: a censored reading is what the blend so far expects of it.
             centre, deviation = (torch.from_numpy(np.nan_to_num(part) @ shares) for part in (mean, np.exp(log_scale)))
             filled = torch.where(sides == 0, value, centre + deviation * residual(value, centre, deviation, sides))

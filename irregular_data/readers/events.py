@@ -92,7 +92,7 @@ def read_events(
         max_hold: How long a rate with no end lasts without a new row, for all rates or by name. By default, for ever.
         missing: More texts or numbers that mean no value, such as ["haemolysed", -1].
         censored: How to read <0.5 and >90: as the "limit", as "half" the limit for <, or "omit" them. By default,
-            they are refused.
+            they are censored: the model is told only that the value lies beyond the limit.
         decimal: The decimal mark, where the file leaves it open.
         dayfirst: Whether 03/04/2026 is 3 April, where the file leaves it open.
         time_format: A `strptime` pattern, "excel" for serial dates, or "number" for numbers that look like dates.
