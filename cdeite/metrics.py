@@ -2,7 +2,8 @@
 
 Each takes results (Datasets) or DataArrays, and matches them by label in any order. It returns a float,
 or a DataArray over the dimensions named in `keep`. A NaN in the truth is a missing target and is left
-out; a NaN in the prediction makes the score NaN.
+out; a NaN in the prediction makes the score NaN. The truth is taken as exact, so score a censored measurement
+only after clipping both sides to its limit.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
