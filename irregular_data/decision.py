@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -99,8 +99,12 @@ class Decision:
 
     @cached_property
     def latest(self) -> Float[np.ndarray, "subjects variables"]:
-        """Each variable's last value in the history, NaN if it has none."""
-        return last_values(self.history, np.arange(len(self)), np.full(len(self), np.inf)).value
+        """Each variable's last value in the history, NaN if it has none. A censored one lies just past its limit."""
+        history = self.history
+        if history.censored is not None:  # So that "<50" meets the condition `load < 50`.
+            past = np.nextafter(history.value, np.copysign(np.inf, history.censored))
+            history = replace(history, value=np.where(history.censored, past, history.value))
+        return last_values(history, np.arange(len(self)), np.full(len(self), np.inf)).value
 
     @property
     def running(self) -> Float[np.ndarray, "subjects variables"]:

@@ -19,7 +19,7 @@ from cdeite.diagnostics.associations import (
     z_scores,
 )
 from cdeite.diagnostics.relevance import MOST_CELLS, Relevance, decisions, variable_of_readings
-from cdeite.likelihoods.gaussian import LOG_SCALES, TAIL
+from cdeite.likelihoods.gaussian import LOG_SCALES, TAIL, residual
 from cdeite.models.chart import MEMORIES
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble
@@ -54,7 +54,7 @@ class Errors(NamedTuple):
         subjects = data.thinned(subjects, min(MOST_CELLS // (SUMMARIES * data.layout.readings), MOST_EVENTS))
         control = data.select(subjects)
         readings, expected = control.readings, ensemble.predictions(control)
-        errors = (readings.value - expected[:, 0]) / expected[:, 1].clamp(*LOG_SCALES).exp()
+        errors = residual(readings.value, expected[:, 0], expected[:, 1].clamp(*LOG_SCALES).exp(), readings.censored)
         person = torch.from_numpy(data.persons[subjects])[control.lane[readings.step]]
         known = baseline_at_knots(control, data.horizon), summaries_at_knots(control)
         return cls(control, person, expected, errors.nan_to_num(TAIL).clamp(-TAIL, TAIL), *known)

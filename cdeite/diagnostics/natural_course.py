@@ -16,7 +16,6 @@ from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import map_state
 from cdeite.models.treatment import UsualCare
-from cdeite.recurrences import LATEST_LIMIT
 from cdeite.strategies.fixed_plans import encode_histories
 from cdeite.strategies.rollout import Moment, Rollout, Start
 from irregular_data.decision import Decision
@@ -82,6 +81,7 @@ def _outcomes(
     ensemble: Ensemble, decision: Decision, after: np.ndarray, courses: Moment, person: Persons
 ) -> Iterator[Check]:
     """The mean change in the last charted value, and its mean size, among those who are still event-free."""
+    assert ensemble.chart
     cohort, scaling, lane = decision.cohort, ensemble.layout.scaling, np.arange(len(decision))
     has_event = endings(cohort, ensemble.regression.events) >= 0
     for outcome, name in enumerate(cohort.names("outcome")):
@@ -90,7 +90,7 @@ def _outcomes(
             is_followed = cohort.ends > decision.at + after[time]
             real = last_values(cohort, lane, decision.at + after[time]).value
             before, real, simulated = (
-                scaling.scales[outcome].apply(part[:, outcome]).clip(-LATEST_LIMIT, LATEST_LIMIT)
+                scaling.scales[outcome].apply(part[:, outcome]).clip(*ensemble.chart.limits[:, outcome].tolist())
                 for part in (decision.latest, real, courses.latest[:, time])
             )
             is_known = is_followed | has_event

@@ -14,6 +14,7 @@ from cdeite.diagnostics.positivity import Positivity
 from cdeite.diagnostics.relevance import Relevance
 from cdeite.estimators.fitted import Fitted
 from cdeite.heads import Head
+from cdeite.likelihoods.gaussian import SELDOM
 from cdeite.models.base import SequenceModel
 from cdeite.models.data import TrainingData
 from cdeite.models.encoder import Encoder
@@ -30,6 +31,7 @@ from irregular_data.layout import until
 from irregular_data.leaks import refuse_leaks
 from irregular_data.neighbours import without_outcomes
 from irregular_data.privacy import pool_rare
+from irregular_data.readers.subjects import WITHOUT_EVENTS
 from irregular_data.scaling import Scaling
 from solvers.choice import Solver
 from solvers.seeding import Seeded
@@ -58,6 +60,7 @@ class Method:
 
     def fit(self, data: TrainingData, networks: int, horizon: float) -> Fitted:
         """`horizon` is in the cohort's time unit."""
+        self._require_exact(data.cohort)
         heads = [copy.copy(head) for head in self.heads]  # Another model may share the originals.
         # Train from this seed with gradients on, whatever the caller and other threads do with torch.
         with Seeded(data.seed), one_thread_each(), torch.inference_mode(False), torch.enable_grad():
@@ -95,6 +98,14 @@ class Method:
             weights=weights,
         )
 
+    def _require_exact(self, cohort: Cohort) -> None:
+        for name, share in zip(cohort.names("outcome"), cohort.censored_shares, strict=False):
+            if share > SELDOM and not self.encoder.takes_censored:
+                raise DataError(
+                    f"{share:.0%} of {name!r} is censored, as <0.5 is, and this estimator would take each limit for a "
+                    "value. Use GCDE, or read the cohort with censored='half', 'limit' or 'omit'."
+                )
+
 
 def _blended(members: Sequence[SequenceModel], relevance: Relevance, seeds: Sequence[int]) -> Ensemble:
     """The members read every variable, and the state space models only those that matter."""
@@ -128,6 +139,21 @@ def _require_learnable(cohort: Cohort) -> None:
                 f"The {variable.role} {variable.name!r} never occurs in this cohort, whose variables are {found}. "
                 "Check its spelling, or leave it out."
             )
+    if not cohort.names("outcome"):
+        _require_everyone(cohort)
     if (count := len(np.unique(cohort.persons[cohort.is_informative]))) < 2:
         what = "an outcome" if cohort.names("outcome") else "a timed row"
         raise DataError(f"Only {count} person has {what}. A fit needs one to learn from and one to check on.")
+
+
+def _require_everyone(cohort: Cohort) -> None:
+    """With no outcome to give them rows, the untreated are the ones who would go missing."""
+    if absent := cohort.audit.get(WITHOUT_EVENTS):
+        raise DataError(
+            f"{absent:,} subjects of follow_up have no row among the events, so they were left out. If they were "
+            "untreated, that would bias every risk. Give each a row, such as a dose of 0, or drop them from follow_up."
+        )
+    for subject in cohort.subjects[(cohort.counts == 0) & (cohort.starts == cohort.ends) & (cohort.ends != 0)][:1]:
+        raise DataError(
+            f"Subject {subject} has no timed row, so its time at risk is unknown. Give follow_up a `start`."
+        )

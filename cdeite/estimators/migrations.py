@@ -8,6 +8,7 @@ import numpy as np
 from cdeite.estimators.catalogue import CATALOGUE
 from cdeite.likelihoods import Bernoulli
 from cdeite.likelihoods.visits import Visits
+from cdeite.models.nonlinear import KINETIC_PACE
 from cdeite.models.state_regression import StateRegression
 from cdeite.parts import describe, setting_names
 from cdeite.training.loop import HISTORY
@@ -26,6 +27,7 @@ RENAMED = {
     r"^ensemble\.followers\.": "ensemble.",
     r"\.stride$": ".usual_change",
 }
+KINETICS = r"^ensemble\.nonlinear\.\d+\.kinetics$"
 RENAMED_WITH_DECODER = {
     r"^(ensemble\.networks\.\d+\.)(initial|field|jump|branch)": r"\1encoder.\2",
     r"\.decoder\.(direct|learned)": r".readout.\1",
@@ -49,6 +51,7 @@ def migrate(saved: Saved, arrays: Arrays) -> tuple[Saved, Arrays]:
         layout, name = Layout(Scaling.from_dict(saved["scaling"])), "ensemble.regression.weights"
         missing = len(StateRegression(layout, [], {}).weights) - len(arrays[name])
         arrays[name] = np.pad(arrays[name], ((0, missing), (0, 0), (0, 0)))
+        arrays |= {name: array / KINETIC_PACE for name, array in arrays.items() if re.search(KINETICS, name)}
         arrays["ensemble.credence"] = arrays["ensemble.shares"]
         arrays["ensemble.least_freedom"], saved["monitoring"] = np.array([np.inf]), None
     return saved, arrays

@@ -43,6 +43,7 @@ class SequenceModel(nn.Module, ABC):
     resumable = True  # Whether advancing in two parts gives the state that advancing at once does.
     label = "outcome"  # Its name in `history_`.
     pace: ClassVar[float] = 1.0  # The share of the learning rate that suits it.
+    decay: ClassVar[float] = 1.0  # And of the weight decay.
     epochs: float = EPOCHS  # What suits it on a cohort of middling size.
     resampling: ClassVar[float] = 1.0  # How far its persons' weights go from equal towards a bootstrap's.
 
@@ -124,7 +125,7 @@ class SequenceModel(nn.Module, ABC):
             return adjustment.weighted(batch) + adjustment.loss(batch)
 
         both, pace = nn.ModuleList([self, adjustment]), min(self.pace, adjustment.pace)
-        objective = Objective(self.label, both, loss, validate, random, pace, self.epochs, most_updates)
+        objective = Objective(self.label, both, loss, validate, random, pace, self.epochs, most_updates, self.decay)
         return data.trainer.minimise(objective, data)
 
     def _visit(self, state: State, control: Control) -> Iterator[tuple[Int[Tensor, " some"], Float[Tensor, "some 2"]]]:

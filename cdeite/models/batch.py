@@ -139,7 +139,7 @@ class Batch:
 class Adjustment(nn.Module):
     """What the heads do to one model's training. This base does nothing."""
 
-    pace = 1.0  # The share of the learning rate that they can bear.
+    pace = float("inf")  # The greatest share of the learning rate that they can bear.
     reads_batch = False  # If not, a model may leave the batch's `knots` and `targets` empty.
 
     def weights(self, batch: Batch) -> Float[Tensor, " targets"]:

@@ -1,5 +1,6 @@
 """What a reader of the chart knows without a model: last values, running treatments, recent doses and the time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,13 +8,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from cdeite.likelihoods.gaussian import SELDOM
 from cdeite.models.state import take
-from cdeite.recurrences import carry_forward, latest_readings, recur
+from cdeite.recurrences import LATEST_LIMIT, carry_forward, latest_readings, recur
 from irregular_data.layout import Layout
-from solvers.control import Control
+from solvers.control import Control, Sparse
 from solvers.schedule import Kind
 
 MEMORIES = (0.25, 2.0)  # Of the fading totals of each treatment, in horizons.
+
+Assays = Sequence[tuple[int, int, float]]  # A reading, a side on which it is censored, and the limit in standard units.
 
 
 class ChartState(NamedTuple):
@@ -28,12 +32,29 @@ def chart_sizes(layout: Layout) -> tuple[int, ...]:
     return layout.readings, layout.inputs, layout.count(Kind.DOSE, Kind.INPUT) * len(MEMORIES), 1
 
 
+def assays_of(readings: Sparse) -> Assays:
+    """Where limits vary, the one that lets most be told."""
+    found = []
+    for side in (-1, 1):
+        for column in readings.channel[readings.sides == side].unique().tolist():
+            own = (readings.channel == column) & (readings.sides == side)
+            if own.sum() > SELDOM * (readings.channel == column).sum():
+                found.append((column, side, side * (side * readings.value[own]).quantile(0.9).item()))
+    return found
+
+
 class Chart(nn.Module):
-    def __init__(self, layout: Layout, horizon: float, measured_until: float | None = None) -> None:
+    def __init__(
+        self, layout: Layout, horizon: float, measured_until: float | None = None, assays: Assays = ()
+    ) -> None:
         """`measured_until` is the age at which real records' measurements cease, if follow-up goes on."""
         super().__init__()
         self.layout, self.horizon, self.measured_until = layout, horizon, measured_until
-        self.shape = {"horizon": horizon, "measured_until": measured_until}
+        self.shape = {"horizon": horizon, "measured_until": measured_until, "assays": assays}
+        # A simulated reading is charted as a real one would be: no further than the assay can tell.
+        self.limits = torch.tensor([[-LATEST_LIMIT], [LATEST_LIMIT]]).repeat(1, layout.readings)
+        for column, side, limit in assays:
+            self.limits[int(side > 0), column] = limit
         self.boluses = [slot.column for slot in layout.slots if slot.kind == Kind.DOSE]
 
     def advance(self, state: ChartState | None, control: Control) -> ChartState:
@@ -48,7 +69,7 @@ class Chart(nn.Module):
         added = torch.cat([pulses, control.inputs[..., None] * faded], 1)
         doses = recur(control, state.doses, (1 - faded).expand_as(added).flatten(1), added.flatten(1))
         age = state.age[lane] + (control.knots - control.start[lane]).float()[:, None]
-        return ChartState(latest_readings(control, state.latest), running, doses, age)
+        return ChartState(latest_readings(control, state.latest).clamp(*self.limits), running, doses, age)
 
     def is_measured(self, state: ChartState) -> Bool[np.ndarray, " lanes"]:
         """A visit at an age when real records have none would show the hazards a state that they never saw."""

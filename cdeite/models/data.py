@@ -38,6 +38,7 @@ class Objective(NamedTuple):
     pace: float = 1.0  # The share of the learning rate to use.
     epochs: float = EPOCHS  # For a cohort of middling size, if the user gave no number.
     most_updates: int | None = None  # It holds whatever the user gave.
+    decay: float = 1.0  # The share of the weight decay to use.
 
 
 class Trainer(Protocol):

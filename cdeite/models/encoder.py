@@ -24,6 +24,7 @@ class Encoder(Part):
 
     infused: ClassVar[bool] = True  # Whether a rate also moves a channel of the control, as well as being an input.
     takes_logs: ClassVar[bool] = True  # Whether it may model a skewed variable in logs.
+    takes_censored: ClassVar[bool] = True  # Whether it tells a limit of detection from a value.
 
     def build(self, layout: Layout, solver: Solver, seed: int) -> SequenceModel:
         """One untrained member."""

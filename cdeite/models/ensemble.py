@@ -88,10 +88,9 @@ class Ensemble(nn.Module):
         parts = self.parts
         return {name: parts[name].advance(state, control) for name, state in (states or dict.fromkeys(parts)).items()}
 
-    def prune(self) -> None:
-        """Let go of any state space models that have no share."""
-        self.credence.copy_(self.shares)
-        self.shares.copy_(self.credence.square() / self.credence.square().sum(0))
+    def blend(self, credence: Float[Tensor, "families outcomes"], shares: Float[Tensor, "families outcomes"]) -> None:
+        """Take these weights, and let go of any state space models that have no share."""
+        self.credence, self.shares = credence, shares
         _, nonlinear, linear = self.shares.any(1)
         self.nonlinear, self.linear = self.nonlinear[: None if nonlinear else 0], self.linear if linear else None
 

@@ -37,6 +37,7 @@ GROWTH = 0.05  # Of a forecast's steps. They stay short, as those between real r
 # learned. The slow ones could mimic the curve from the index to the reading, which would then never be learned.
 TERM_PACES = torch.tensor([0.3] * (2 * STATES) + [1.0, 1.0])
 RESPONSE_PACES = torch.tensor([1, 1, 1, 1, 2, 0.25])[:, None]
+KINETIC_PACE = 2.0
 
 
 class Belief(NamedTuple):
@@ -49,6 +50,7 @@ class NonlinearStateSpace(SequenceModel):
     """It runs on the CPU, whatever the networks' device."""
 
     label, epochs, resampling = "state space", 12, 0.5
+    pace, decay = 1.5, 0.0  # It has few weights, and a slow or decayed fit shrinks the drugs' effects.
 
     def __init__(self, layout: Layout, seed: int, columns: list[int]) -> None:
         """`columns` are the readings that it uses, in rising order."""
@@ -63,7 +65,9 @@ class NonlinearStateSpace(SequenceModel):
         # Whatever is flat escapes the penalties on matrices. Rates and kinetics are in logs.
         speeds = torch.linspace(math.log(2), math.log(0.05), CHAINS) + 0.3 * torch.randn(len(self.sources), CHAINS)
         flat = torch.zeros_like(speeds)
-        self.kinetics = nn.Parameter(torch.stack([speeds, speeds - 0.7, flat - 1.5, flat - 2, flat]).flatten())
+        self.kinetics = nn.Parameter(
+            torch.stack([speeds, speeds - 0.7, flat - 1.5, flat - 2, flat]).flatten() / KINETIC_PACE
+        )
         self.rate = nn.Parameter(torch.cat([torch.linspace(0, -4.6, STATES - TRAITS), torch.zeros(TRAITS) - 8]))
         self.first_mean = nn.Parameter(torch.zeros(1 + layout.static, STATES))
         self.first_spread = nn.Parameter(torch.zeros(STATES))
@@ -163,7 +167,7 @@ class NonlinearStateSpace(SequenceModel):
 
     @property
     def _kinetics(self) -> Kinetics:
-        return Kinetics(*self.kinetics.view(len(Kinetics._fields), 1, -1, CHAINS).exp())
+        return Kinetics(*(KINETIC_PACE * self.kinetics).view(len(Kinetics._fields), 1, -1, CHAINS).exp())
 
     def _features(self, levels: Levels, age: Tensor, static: Tensor) -> Float[Tensor, "rows features"]:
         """Exposures enter as about their logs, in which a patient's sensitivity adds."""

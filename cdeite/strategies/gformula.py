@@ -18,7 +18,7 @@ from cdeite.likelihoods.choice import likelihoods_for
 from cdeite.likelihoods.gaussian import expectation, gaussians
 from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
 from cdeite.models.base import SequenceModel
-from cdeite.models.chart import Chart
+from cdeite.models.chart import Chart, assays_of
 from cdeite.models.data import TrainingData, chunks
 from cdeite.models.encoder import Encoder
 from cdeite.models.ensemble import Ensemble, States
@@ -70,7 +70,9 @@ class GFormula(Strategy):
 
     def complete(self, ensemble: Ensemble, data: TrainingData, columns: Sequence[int]) -> None:
         ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))
-        ensemble.chart = Chart(data.layout, data.horizon, measured_until(data))
+        ensemble.chart = Chart(
+            data.layout, data.horizon, measured_until(data), assays_of(data.select(data.sample).readings)
+        )
         ensemble.monitoring = fit_monitoring(data, ensemble.chart, columns)
         if ensemble.regression.size:
             fit_state_regression(ensemble, data)

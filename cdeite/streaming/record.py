@@ -38,9 +38,8 @@ class Snapshot(NamedTuple):
     known: float = -inf  # It holds results reported up to this time,
     pending: float = inf  # and lacks one that is reported at this time.
     states: States | None = None
-    latest: Float[np.ndarray, "3 variables"] = np.empty(
-        (3, 0)
-    )  # The time, variable and value of each one's last event.
+    # The time, variable, value and censoring of each variable's last event.
+    latest: Float[np.ndarray, "4 variables"] = np.empty((4, 0))
     running: tuple[Row, ...] = ()  # The rates that may go on.
 
 

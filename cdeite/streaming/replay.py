@@ -65,9 +65,9 @@ class Replay:
         carried = np.repeat(np.arange(len(pairs)), [point.latest.shape[1] for point in self.points])
         owner = np.append(carried, new["subject"][since])
         order = owner.argsort(kind="stable")
-        time, variable, value, reported = (
+        time, variable, value, sides, reported = (
             np.append(old[index], new[name][since])[order]
-            for index, name in [(0, "time"), (1, "variable"), (2, "value"), (0, "reported")]
+            for index, name in [(0, "time"), (1, "variable"), (2, "value"), (3, "censored"), (0, "reported")]
         )
         spans = [(np.fmin(record.start, point.began), record.followed_until, record.reason) for record, point in pairs]
         return replace(
@@ -78,8 +78,7 @@ class Replay:
             variable=variable.astype(np.int16),
             value=value,
             reported=reported,
-            # What is carried is in the snapshot's states already, so no filter reads it again.
-            censored=if_any(np.append(np.zeros(len(carried), np.int8), new["censored"][since])[order]),
+            censored=if_any(sides.astype(np.int8)),
             static=pd.DataFrame([record.static for record in self.records], pd.RangeIndex(len(pairs))),
             last=np.array([record.last for record in self.records]),
             followed=pd.DataFrame(spans, columns=["start", "stop", "reason"]),
@@ -92,7 +91,7 @@ class Replay:
             first, last = history.offsets[lane : lane + 2]
             last = first + history.time[first:last].searchsorted(end, "right")
             latest = np.sort(last - 1 - np.unique(history.variable[first:last][::-1], return_index=True)[1])
-            events = np.stack([part[latest] for part in (history.time, history.variable, history.value)])
+            events = np.stack([part[latest] for part in (history.time, history.variable, history.value, history.sides)])
             own = take(states, np.array([lane]))
             reached.append(Snapshot(exposure[lane].copy(), end, began[lane], states=own, latest=events))
         return reached

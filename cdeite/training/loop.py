@@ -99,7 +99,9 @@ class Loop:
         per_epoch, updates = self._schedule(objective, data)
         parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         weights, others = ([part for part in parameters if (part.ndim > 1) == matrix] for matrix in (True, False))
-        optimiser = Soap([{"params": weights, "weight_decay": settings.weight_decay}, {"params": others}])
+        optimiser = Soap(
+            [{"params": weights, "weight_decay": settings.weight_decay * objective.decay}, {"params": others}]
+        )
         shuffle, lasso = (
             int(random.integers(1 << 62)),
             settings.sparsity / math.sqrt(data.mean_events * len(data.train)),

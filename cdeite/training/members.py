@@ -10,6 +10,7 @@ import torch
 
 from cdeite.heads.base import Head
 from cdeite.heads.combination import Combination
+from cdeite.likelihoods.gaussian import residual
 from cdeite.models.batch import Adjustment
 from cdeite.models.data import EPOCHS, Job, TrainingData
 from cdeite.models.ensemble import Ensemble
@@ -34,7 +35,7 @@ def fit_ensemble(
     with torch.no_grad():
         sample = data.select(data.sample)
         mean, log_scale = first.predictions(sample).unbind(1)
-        ensemble.visits.learn(sample, (sample.readings.value - mean) / log_scale.exp())
+        ensemble.visits.learn(sample, residual(sample.readings.value, mean, log_scale.exp(), sample.readings.censored))
     if len(ensemble.families) > 1:
         stack(ensemble, data)
     assessed = assess()

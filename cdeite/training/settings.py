@@ -11,8 +11,9 @@ class TrainingSettings(Part):
     """How every network of a fit is trained. Give it to an estimator as `settings`.
 
     Args:
-        learning_rate: The peak of a rate that rises and falls once. The baselines take a share of it.
-        weight_decay: The decoupled decay of weight matrices.
+        learning_rate: The peak of a rate that rises and falls once. The baselines take a share of it, and
+            the nonlinear state space models half as much again.
+        weight_decay: The decoupled decay of the networks' weight matrices.
         sparsity: The lasso penalty, times the square root of the number of events.
         batch_size: Subjects in an update. By default 32, or fewer for a small cohort or long records.
         checks: How often in a fit the held-out loss is measured.

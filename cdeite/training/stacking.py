@@ -12,7 +12,7 @@ from cdeite.models.ensemble import FAMILIES, Ensemble
 # Dirichlet's. Where data are too few to tell the families apart, they are also too few for the more flexible ones.
 PRIOR = np.array([1.0, 2.0, 3.0])
 LEAST_SHARE = 0.1  # What a state space family adds with less does not pay for its time, or for its errors further on.
-ROUNDS = 8
+ROUNDS = 8  # Of EM, where readings are censored.
 STEPS = 200  # Of the grid over the shares.
 
 
@@ -20,6 +20,7 @@ def stack(ensemble: Ensemble, data: TrainingData) -> None:
     control, families = data.select(data.validation), ensemble.families
     person = data.persons[data.validation][control.lane[control.readings.step].numpy()]
     expected, rows = ensemble.predictions_by_family(control).double(), [FAMILIES.index(name) for name in families]
+    credence = torch.zeros_like(ensemble.shares)
     for outcome in range(data.layout.outcomes):
         own = control.readings.channel == outcome
         value, sides = control.readings.value[own], control.readings.sides[own]
@@ -31,8 +32,9 @@ def stack(ensemble: Ensemble, data: TrainingData) -> None:
             misses = (filled.numpy()[:, None] - mean) / np.exp(np.fmin.reduce(log_scale, 1))[:, None]
             shares = posterior_shares(misses, person[own.numpy()], PRIOR[rows])
         shares[1:] *= shares[1:] >= LEAST_SHARE
-        ensemble.shares[rows, outcome] = torch.from_numpy(shares / shares.sum())
-    ensemble.prune()
+        credence[rows, outcome] = torch.from_numpy(shares / shares.sum())
+    # A family's errors compound over a forecast, so the one that is worse at next readings is worse still further on.
+    ensemble.blend(credence, credence.square() / credence.square().sum(0))
 
 
 def posterior_shares(

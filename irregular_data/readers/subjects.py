@@ -25,6 +25,7 @@ from irregular_data.parsing.ties import shown
 from irregular_data.rows import Rows
 from irregular_data.variables import Variable
 
+WITHOUT_EVENTS = "follow-up rows of subjects with no events"
 FOLLOW_UP = Wanted(
     {"subject": "subject", "stop": "stop"},
     {"start": "start", "reason": "reason"},
@@ -111,7 +112,7 @@ def with_follow_up(cohort: Cohort, parser: TableParser) -> Cohort:
     absent.refuse(
         flags(alike), "the events spell this id with other leading zeros or letter case. Spell the two alike."
     )
-    parser.audit["follow-up rows of subjects with no events"] += int((~known).sum())
+    parser.audit[WITHOUT_EVENTS] += int((~known).sum())
     table, subject = table.where(known), subject[known]
     table.refuse(np.bincount(subject)[subject] > 1, "the subject has several rows. Give each episode its own id.")
 

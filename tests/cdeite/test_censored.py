@@ -57,3 +57,15 @@ def test_a_censored_outcome_is_gaussian():
     assert not likelihoods_for(cohort, {})
     with pytest.raises(DataError, match="censored='limit'"):
         likelihoods_for(cohort, {"score": cdeite.likelihoods.Hurdle()})
+
+
+def test_a_rule_reads_a_bound_as_past_its_limit(model):
+    rows = pd.DataFrame({"subject": [0, 1], "time": 0, "load": ["<12", 12], "drug": 0})
+    patients = cdeite.read_visits(rows, outcomes="load", treatments={"drug": "rate"}, time_unit="week")
+    forecast = model.predict(patients, at=0, after=1, plans=Plan.stop().rule("drug", "load < 12", 1))
+    assert forecast["dose"].values.ravel().tolist() == [1, 0]
+
+
+def test_what_would_take_a_limit_for_a_value_refuses_it(cohort):
+    with pytest.raises(DataError, match="of 'load' is censored"):
+        cdeite.baselines.GNet(3).fit(cohort)

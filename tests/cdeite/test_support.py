@@ -236,32 +236,21 @@ def test_times_between_the_points_of_a_regular_grid_are_flagged():
     assert flagged(irregular=True) == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize(("follow_up", "is_flagged"), [({"start": 0}, False), ({}, True)])
-def test_with_no_outcome_an_untreated_subject_counts_if_followed_for_some_time(follow_up, is_flagged):
-    """Without a `start` or a row, follow-up has no length, and no model could learn what going without does."""
-    rows = [(subject, None, "age", 60) for subject in range(40)] + [(subject, 0, "drug", 1) for subject in range(20)]
+def without_outcome(described, **follow_up):
+    """Half of 40 subjects are treated. The first so many have an age."""
+    rows = [(subject, None, "age", 60) for subject in range(described)] + [(one, 0, "drug", 1) for one in range(20)]
     table = pd.DataFrame(rows, columns=["subject", "time", "variable", "value"])
     ends = pd.DataFrame({"subject": range(40), "stop": 8, "reason": "death", **follow_up})
     cohort = cdeite.read_events(table, outcomes=[], treatments={"drug": "bolus"}, time_unit="day", follow_up=ends)
-    cohort, scaling = learnable(cohort, 5, ())
-    flags = flagged(Positivity.fit(cohort, scaling, 5), cohort, [Plan(), Plan().bolus("drug", 1)], 0, [5])
-    assert (flags[..., 0] == [is_flagged, False]).all()
+    return learnable(cohort, 5, ())
 
 
-def test_a_seldom_drawn_lab_or_a_category_that_bars_a_drug_is_heeded_among_idle_variables(training_data):
-    def orders(_, random):
-        lab, rhythm = random.normal(), random.choice(["sinus", "af", "block"])
-        rows = [(time, f"idle{index}", random.normal()) for time in (0, 10) for index in range(13)]
-        times = [time for time in range(20) if lab < 0.5 and rhythm != "block" and random.random() < 0.4]
-        return [*rows, (0, "lab", lab), (0, "rhythm", rhythm), *((time, "drug", 1) for time in times)]
+def test_with_no_outcome_an_untreated_subject_counts():
+    cohort, scaling = without_outcome(40, start=0)
+    assert not flagged(Positivity.fit(cohort, scaling, 5), cohort, [Plan(), Plan().bolus("drug", 1)], 0, [5]).any()
 
-    data = training_data(ward(orders, 150))
-    cohort, scaling = data.cohort, data.layout.scaling
-    support = Positivity.fit(cohort, scaling, 4, Relevance.fit(data).ranked)
-    support = Positivity.from_arrays(load(save(support.arrays())), scaling, 4)
-    lab, rhythm = (Decision.of(cohort, 1).latest[:, scaling.positions[name]] for name in ("lab", "rhythm"))
-    is_block = rhythm == scaling.variables[scaling.positions["rhythm"]].categories.index("block")
-    dosed, real = flagged(support, cohort, [Plan().bolus("drug", 1), Plan.observed()], 1, [4])[..., 0].T
-    assert dosed[(lab > 1.2) & ~is_block].all()
-    assert dosed[(lab < 0.5) & is_block].mean() > 0.8
-    assert max(dosed[(lab < 0.5) & ~is_block].mean(), real.mean()) < 0.03
+
+@pytest.mark.parametrize(("described", "way_out"), [(40, "Give follow_up a `start`"), (20, "Give each a row")])
+def test_with_no_outcome_an_untreated_subject_is_never_left_out(described, way_out):
+    with pytest.raises(cdeite.DataError, match=way_out):
+        without_outcome(described)

@@ -34,7 +34,7 @@ Model = TypeVar("Model", bound=Binned)
 
 @dataclass(frozen=True)
 class BinnedEncoder(Encoder):
-    infused = False
+    infused, takes_censored = False, False
     kind: type[Binned]
     bin_width: float | datetime.timedelta | None
     shape: Mapping[str, Any]  # The model's other arguments.

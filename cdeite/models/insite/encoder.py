@@ -33,6 +33,7 @@ MARGIN = 2.0  # States stay within this many times the cohort's range, beyond ea
 @dataclass(frozen=True)
 class SparseEquations(Encoder):
     infused, takes_logs = False, False  # Equations are in the user's own units.
+    takes_censored = False
     refine: bool
     restart: str
     covariates: Sequence[str] | None
