@@ -80,8 +80,6 @@ class NonlinearStateSpace(SequenceModel):
         usual[:, LOG_NOISE], response[:, LINK] = -1.5, 1
         response[:, OUTPUT] = 0.1 + 0.1 * torch.randn(variables, STATES)
         self.usual_terms, self.response = nn.Parameter(usual.flatten()), nn.Parameter(response.flatten())
-        for weights in (self.first_mean, self.drift, self.terms):  # At 0, round-off would set the lasso's sign.
-            weights.data += 1e-3 * (weights.data == 0)
         self.float()
 
     def advance(self, state: State | None, control: Control) -> State:

@@ -5,7 +5,7 @@ is a quicker way to the same answer. Otherwise that forecast, under the average 
 variate for the rollout. Most of the sampling error cancels, and a rule that always does the same is its schedule.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -106,14 +106,24 @@ def _roll_out(ensemble: Ensemble, question: Question) -> Arrays:
         history = decision.history.take(chunk)
         states = encode(chunk, history) if encode else encode_histories(ensemble, history, decision.at[chunk])
         place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
+        subject, first = chunk[place], dict[Hashable, int]()
+        course, policy = (
+            fixed.take(plan * len(decision) + subject),
+            [policies[p][s] for p, s in zip(plan, subject, strict=True)],
+        )
+        # Rows that ask the same are simulated once. Round-off varies along a batch, and is not an effect.
+        doses = (part.tobytes() for part in np.split(np.column_stack(course[1:4]), course.offsets[1:-1]))
+        keys = zip(subject, policy, doses, course.known_until, strict=True)
+        distinct, alike = np.unique([first.setdefault(key, row) for row, key in enumerate(keys)], return_inverse=True)
         parts, done = [], []
-        for policy, members in grouped([policies[p][s] for p, s in zip(plan, chunk[place], strict=True)]).items():
-            for rows in np.array_split(members, -(-len(members) // size)):
-                subject = chunk[place[rows]]
-                course = fixed.take(plan[rows] * len(decision) + subject)
-                parts.append(_rows(ensemble, question, take(states, place[rows]), subject, course, policy))
-                done.append(rows)
-        order = np.concatenate(done).argsort().reshape(len(chunk), len(plans))
+        for shared, members in grouped([policy[row] for row in distinct]).items():
+            for some in np.array_split(members, -(-len(members) // size)):
+                rows = distinct[some]
+                parts.append(
+                    _rows(ensemble, question, take(states, place[rows]), subject[rows], course.take(rows), shared)
+                )
+                done.append(some)
+        order = np.concatenate(done).argsort()[alike].reshape(len(chunk), len(plans))
         return {name: array[order] for name, array in joined(parts).items()}
 
     with one_thread_each() as cores, workers(cores) as pool:

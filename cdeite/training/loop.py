@@ -23,6 +23,7 @@ from cdeite.training.soap import Soap
 LEAST_UPDATES, MOST_EVENTS = 400, 8_000_000
 AMPLE_UPDATES = 1500  # Past this many, a process group's batch grows with its size.
 SPIKE, STRIKES, LEAST_PACE = 100.0, 3, 1 / 16
+KNEE = 1e-3  # The lasso is quadratic below this size. A sharp sign would turn round-off into a different fit.
 HISTORY = ["model", "network", "update", "training_loss", "held_out_loss"]
 
 
@@ -168,7 +169,7 @@ def _step(
     """Returns the gradient's norm before clipping."""
     for weight in weights:
         if weight.grad is not None:
-            weight.grad.add_(weight.sign(), alpha=lasso)
+            weight.grad.add_(weight.clamp(-KNEE, KNEE), alpha=lasso / KNEE)
     if math.isfinite(norm := nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True).item()):
         optimiser.step()
     return norm

@@ -60,7 +60,8 @@ def fit_monitoring(data: TrainingData, chart: Chart, columns: Sequence[int]) -> 
         own = (panels == panel).nonzero()[:, 0]
         used = sorted({*shared, width, width + 1 + int(own[0]), *(1 + 3 * int(own[0]) + part for part in range(2))})
         model.choosing[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, own[0]], random)[:, None]
-    model.mixing[:] = correlation_root(torch.corrcoef(seen.T.double()).nan_to_num().reshape(len(panels), -1))
+    scores = torch.nn.functional.normalize(seen.double() - seen.double().mean(0), dim=0)
+    model.mixing[:] = correlation_root(scores.T @ scores)
     return model
 
 

@@ -254,3 +254,22 @@ def test_with_no_outcome_an_untreated_subject_counts():
 def test_with_no_outcome_an_untreated_subject_is_never_left_out(described, way_out):
     with pytest.raises(cdeite.DataError, match=way_out):
         without_outcome(described)
+
+
+def test_a_seldom_drawn_lab_or_a_category_that_bars_a_drug_is_heeded_among_idle_variables(training_data):
+    def orders(_, random):
+        lab, rhythm = random.normal(), random.choice(["sinus", "af", "block"])
+        rows = [(time, f"idle{index}", random.normal()) for time in (0, 10) for index in range(13)]
+        times = [time for time in range(20) if lab < 0.5 and rhythm != "block" and random.random() < 0.4]
+        return [*rows, (0, "lab", lab), (0, "rhythm", rhythm), *((time, "drug", 1) for time in times)]
+
+    data = training_data(ward(orders, 150))
+    cohort, scaling = data.cohort, data.layout.scaling
+    support = Positivity.fit(cohort, scaling, 4, Relevance.fit(data).ranked)
+    support = Positivity.from_arrays(load(save(support.arrays())), scaling, 4)
+    lab, rhythm = (Decision.of(cohort, 1).latest[:, scaling.positions[name]] for name in ("lab", "rhythm"))
+    is_block = rhythm == scaling.variables[scaling.positions["rhythm"]].categories.index("block")
+    dosed, real = flagged(support, cohort, [Plan().bolus("drug", 1), Plan.observed()], 1, [4])[..., 0].T
+    assert dosed[(lab > 1.2) & ~is_block].all()
+    assert dosed[(lab < 0.5) & is_block].mean() > 0.8
+    assert max(dosed[(lab < 0.5) & ~is_block].mean(), real.mean()) < 0.03
