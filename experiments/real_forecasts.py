@@ -27,7 +27,7 @@ WINDOWS = HOURS[:, None] + np.array([-0.25, 0.25])
 PLAUSIBLE = (20, 200)
 DECISIONS = 30  # For each held-out stay.
 SERIES = ["MAP", "SysABP", "DiasABP", "HR", "RespRate", "Temp", "GCS", "Urine", "FiO2", "Lactate"]
-TARGET = ["round", "subject", "person", "window", "hours", "after", "value"]
+TARGET = ["round", "subject", "person", "window", "hours", "after", "value", "side"]
 
 # The trees learn from wider windows, and from about this many decisions.
 TREE_WINDOWS = np.array([[0.25, 1.5], [1.5, 2.5], [2.5, 3.5], [3.5, 4.5]])

@@ -2,6 +2,8 @@
 
 A belief is the rows of a covariance and then a mean. States are row vectors. An adjoint takes its step again, and
 then turns `d_belief` from the gradient after that step into the gradient before it.
+
+The steps are inlined. Compiled apart, their products would be fused one way in a new process and another in the cache.
 """
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from solvers import truncated
 from solvers.density.blocks import Array, add, add_product, put, row, times, transpose
 from solvers.linear import STATES
-from solvers.vectors import Vector, element, if_less, inline, kernel, sqrt, total
+from solvers.vectors import Vector, element, if_less, inline, sqrt, total
 
 MEAN = STATES
 SMOOTHING = 2.0  # With it, softening a sigmoid by its input's variance is about its Gaussian expectation.
@@ -73,7 +75,7 @@ def _linearise(drift: Array, relax: Vector, drive: Vector, belief: Array, work: 
     return units
 
 
-@kernel
+@inline
 def flow(drift: Array, relax: Vector, drive: Vector, belief: Array, work: Array) -> None:
     """Each state goes the share `relax` of the way to its target, and takes a shock."""
     value, mean = _outputs(_linearise(drift, relax, drive, belief, work))[0], row(belief, MEAN)
@@ -85,7 +87,7 @@ def flow(drift: Array, relax: Vector, drive: Vector, belief: Array, work: Array)
     put(belief, MEAN, mean + relax * (times(value, drift[TARGET]) - mean))
 
 
-@kernel
+@inline
 def flow_adjoint(
     drift: Array, relax: Vector, drive: Vector, belief: Array, d_drift: Array, d_belief: Array, work: Array
 ) -> tuple[Vector, Vector]:
@@ -146,7 +148,7 @@ def _innovation(miss: float, variance: float, side: int) -> tuple[float, float, 
     return innovation, 1.0, min(innovation * innovation / variance, MOST_SQUARE)
 
 
-@kernel
+@inline
 def absorb(
     readout: Array, response: Array, terms: Array, value: float, side: int, belief: Array, work: Array
 ) -> tuple[float, float]:
@@ -169,7 +171,7 @@ def absorb(
     return mean, variance
 
 
-@kernel
+@inline
 def absorb_adjoint(
     inputs: tuple[Array, Array, Array], value: float, side: int, belief: Array, d: tuple[Array, ...], work: Array
 ) -> None:
