@@ -17,10 +17,11 @@ FAULTS = {"one epoch": {"epochs": 1}, "networks alone": {"linear": False, "netwo
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=ROOT)
-    parser.add_argument("--worlds", nargs="+", default=["crowded", "sedation"])
+    parser.add_argument("--worlds", nargs="+", default=["crowded", "sedation", "shock", "pressor"])
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
-    for name, fault, seed in product(args.worlds, FAULTS, range(args.seeds)):
+    for name, fault, seed in product(args.worlds, args.faults, range(args.seeds)):
         world = runpy.run_path(str(args.root / "tools" / "score.py"))["World"](args.root / "worlds" / name)
         model = cdeite.GCDE(horizon=max(world.after), seed=seed, **FAULTS[fault]).fit(world.training())
         print(f"\n{name}, {fault}, seed {seed}: effect error {world.score(model)['effect_rmse']:.2f}")

@@ -7,7 +7,9 @@ from seeds import TEST, Figures, over_seeds
 
 import cdeite
 from cdeite import Plan, metrics
+from cdeite.datasets import monte_carlo
 
+monte_carlo.DRAWS, monte_carlo.SUBJECTS = 2000, 20  # So that the truth's own sampling error is small.
 EVENTS, AFTER = ["death", "discharge"], [2, 4, 6]
 LANDMARK = 18  # Stays end from hour 20, so some of what follows is censored.
 
@@ -21,7 +23,7 @@ def remaining(world: cdeite.datasets.Simulation, at: dict[int, float]) -> pd.Dat
 
 
 def confounded(seed: int, networks: int) -> Figures:
-    world, test = (cdeite.datasets.icu(size, seed=own, events=True) for size, own in ((2000, seed), (250, TEST + seed)))
+    world, test = (cdeite.datasets.icu(size, seed=own, events=True) for size, own in ((2000, seed), (150, TEST + seed)))
     model = cdeite.GCDE(horizon=6, seed=seed, networks=networks).fit(world.cohort)
     question = {"at": test.at, "after": AFTER, "plans": {name: test.plans[name] for name in ("none", "low", "high")}}
     ours, truth = model.survival(test.cohort, **question), test.predict(**question)

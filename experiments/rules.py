@@ -6,7 +6,9 @@ from seeds import TEST, Figures, over_seeds
 
 import cdeite
 from cdeite import Plan, metrics
+from cdeite.datasets import monte_carlo
 
+monte_carlo.DRAWS, monte_carlo.SUBJECTS = 2000, 20  # So that the truth's own sampling error is small.
 DRUG, AFTER = "norepinephrine", [1, 2, 4, 6]
 ADAPTIVE = {
     "rate rule": Plan.stop().rule(DRUG, "map < 72", 0.15),
@@ -20,7 +22,7 @@ ALIKE = {
 
 
 def study(seed: int, networks: int) -> Figures:
-    world, test = cdeite.datasets.icu(1000, seed=seed), cdeite.datasets.icu(200, seed=TEST + seed)
+    world, test = cdeite.datasets.icu(1000, seed=seed), cdeite.datasets.icu(120, seed=TEST + seed)
     model = cdeite.GCDE(horizon=6, seed=seed, networks=networks, usual_care=True).fit(world.cohort)
     question = {"at": test.at, "after": AFTER}
     fixed = metrics.rmse(model.predict(test.cohort, plans=test.plans, **question), test.predict(**question))

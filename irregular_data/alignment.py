@@ -12,6 +12,8 @@ from irregular_data.errors import DataError, require_known
 from irregular_data.names import label_key, lookalike, respelt, unit_key
 from irregular_data.variables import RARE, Variable
 
+UNMEASURED = "(unmeasured)"  # The stand-in reading of a cohort that has none.
+
 
 def _require_rare(what: str, name: str, ours: Collection[str], present: Collection[str]) -> None:
     """A name that we lack passes if we have a pool of rare ones, unless it looks like a slip for one not `present`."""
@@ -56,7 +58,7 @@ def with_a_measurement(cohort: Cohort) -> Cohort:
     """A model needs something to read, so a cohort of treatments alone gets a covariate that has no rows."""
     if any(variable.role != "treatment" for variable in cohort.variables):
         return cohort
-    return renumbered(cohort, (Variable("(unmeasured)", "covariate", "auto"), *cohort.variables))
+    return renumbered(cohort, (Variable(UNMEASURED, "covariate", "auto"), *cohort.variables))
 
 
 def renamed(static: pd.DataFrame, features: dict[str, tuple[str, ...]]) -> pd.DataFrame:

@@ -29,6 +29,11 @@ FALSE_ALARMS = 0.025  # For each kind of check, over all outcomes.
 # Every model is a little wrong, and a large cohort would show it. Less than this explains 0.25% of the errors.
 LEAST_CORRELATION = 0.05
 UNITS, RIDGE, MOST_EVENTS = 200, 1000.0, 300_000  # Of the model of the errors, and of the records that it learns from.
+PASSES = {
+    "record": "did not clearly follow anything in the record",
+    "doses": "did not clearly follow the unpredicted part of any dose",
+    "training": "could not clearly be foretold by a second model",
+}
 
 
 class Check(NamedTuple):
@@ -98,9 +103,9 @@ def check_fit(ensemble: Ensemble, data: TrainingData, relevance: Relevance) -> l
         for kind, (rows, labels, failure) in kinds.items():
             if labels:
                 figure, culprit = _test(held_out.person[own], rows, held_out.errors[own, None], layout.outcomes)
-                meaning = f"the {kind} gave no sign of a fault in its forecasts of {name}"
-                meaning = meaning if culprit is None else f"its errors in {name} {failure.format(labels[culprit])}"
-                checks.append(Check(kind, name, figure, culprit is None, f"on held-out persons {meaning}"))
+                finding = PASSES[kind] if culprit is None else failure.format(labels[culprit])
+                meaning = f"on held-out persons its errors in {name} {finding}"
+                checks.append(Check(kind, name, figure, culprit is None, meaning))
     return checks
 
 

@@ -30,13 +30,15 @@ CARE_UPDATES = 150  # For a model of usual care that serves only this check.
 TIMES = 8  # At which the courses are read. The second and the last are compared.
 # The least gaps that fail: in the outcome's standard deviations, and as a ratio of events.
 LEAST_GAP, LEAST_RATIO = 0.15, 1.25
+LEVELS = ("is too high", "is too low")
+SWINGS = ("changes more over time than it really does", "changes less over time than it really does")
 
 Column = Float[np.ndarray, " landmarks"]
 Persons = Int[np.ndarray, " landmarks"]
 
 
 def check_natural_course(ensemble: Ensemble, data: TrainingData) -> list[Check]:
-    if len(np.unique(data.persons[data.validation])) < LEAST_PERSONS or not ensemble.monitoring:
+    if len(np.unique(data.persons[data.validation])) < LEAST_PERSONS or not ensemble.chart:
         return []
     # A little short of the horizon, so that no time falls on a grid of visits.
     after = 0.999 * min(data.horizon, MOST_STOPS) * data.layout.scaling.time_scale * np.arange(1, TIMES + 1) / TIMES
@@ -96,11 +98,11 @@ def _outcomes(
             is_known = is_followed | has_event
             # Those who were lost may have differed from the rest, by about their share of a standard deviation.
             allowed, start = LEAST_GAP + 1 - is_known.mean(), np.nan_to_num(before)
-            for words, change in ((("high", "low"), np.positive), (("changeable", "steady"), np.abs)):
+            for words, change in ((LEVELS, np.positive), (SWINGS, np.abs)):
                 ours, our_parts = _mean(change(simulated - start), is_known * courses.survival.event_free[:, time, 0])
                 theirs, their_parts = _mean(change(real - start), is_followed)
                 z = _z(person, ours - theirs, our_parts - their_parts)
-                tests.append((abs(z), abs(ours - theirs) > allowed, f"{name} is too {words[int(z < 0)]}"))
+                tests.append((abs(z), abs(ours - theirs) > allowed, f"{name} {words[int(z < 0)]}"))
         yield _verdict(name, tests, len(tests) * ensemble.layout.outcomes)
 
 
@@ -136,5 +138,5 @@ def _z(person: Persons, estimate: float, parts: Column) -> float:
 def _verdict(name: str, tests: list[tuple[float, bool, str]], count: int) -> Check:
     """Each test is a z-score's size, whether its gap is large enough to matter, and the fault that it would show."""
     failed = [(z, fault) for z, matters, fault in tests if matters and z > critical_z(count, FALSE_ALARMS)]
-    meaning = f"its simulated {max(failed)[1]}" if failed else f"its simulated {name} matched the real course"
+    meaning = f"its simulated {max(failed)[1]}" if failed else f"its simulated {name} matched the real one on average"
     return Check("natural course", name, max(tests)[0], not failed, f"on held-out persons under usual care {meaning}")

@@ -25,6 +25,7 @@ from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.models.data import Positions, TrainingData, chunks
 from cdeite.models.state import concatenate, take
 from cdeite.recurrences import LATEST_LIMIT
+from irregular_data.alignment import UNMEASURED
 from irregular_data.layout import Layout
 from solvers.control import Control
 
@@ -36,7 +37,7 @@ MOST_ROUNDS = 40
 
 @dataclass(frozen=True)
 class Relevance:
-    """Each measured variable's strongest z-score, given those that were selected before it. NaN for an outcome."""
+    """Each measured variable's strongest z-score, given those that were selected before it. The outcomes come first."""
 
     layout: Layout
     scores: Float[np.ndarray, "2 variables"]  # For predicting treatments, and outcomes.
@@ -57,7 +58,7 @@ class Relevance:
         """The variables to model closely: the outcomes, what predicts treatment, and then what predicts them."""
         (drives, predicts), widths = self.is_significant, np.bincount(variable_of_readings(self.layout))
         is_outcome = np.arange(len(widths)) < self.layout.outcomes
-        order = np.lexsort((-np.nan_to_num(self.scores).max(0), ~drives, ~is_outcome))
+        order = np.lexsort((-np.nan_to_num(self.scores).max(0) * ~is_outcome, ~(drives | is_outcome), ~is_outcome))
         order = order[(is_outcome | drives | predicts | (widths.sum() <= AMPLE))[order]]
         return order[(is_outcome | drives)[order] | (widths[order].cumsum() <= AMPLE)].tolist()
 
@@ -77,7 +78,7 @@ class Relevance:
             "selected": np.isin(np.arange(len(variables)), self.ranked),
         }
         table = pd.DataFrame(columns, pd.Index([variable.name for variable in variables], name="variable"))
-        return table.iloc[[*self.ranked, *np.flatnonzero(~table["selected"])]]
+        return table.iloc[[*self.ranked, *np.flatnonzero(~table["selected"])]].drop(UNMEASURED, errors="ignore")
 
 
 def designs(data: TrainingData, subjects: Positions) -> list[Observations]:
@@ -113,16 +114,15 @@ def _readings(layout: Layout, control: Control) -> list[tuple[Int[Tensor, " rows
 def _select(
     design: Observations, variable: Int[np.ndarray, " readings"], outcomes: int
 ) -> Float[np.ndarray, " variables"]:
-    scores, owner = np.full(variable.max() + 1, np.nan), variable.repeat(SUMMARIES)
-    table, is_open = torch.cat([design.summaries.flatten(1), design.targets], 1), np.arange(len(scores)) >= outcomes
-    given = torch.cat([design.baseline, table[:, : outcomes * SUMMARIES]], 1)
-    scores[is_open] = 0
-    for _ in range(min(MOST_ROUNDS, is_open.sum()) * bool(design.targets.numel())):
+    scores, owner = np.zeros(variable.max() + 1), variable.repeat(SUMMARIES)
+    table, is_open = torch.cat([design.summaries.flatten(1), design.targets], 1), np.ones(len(scores), bool)
+    given = design.baseline
+    for turn in range(min(outcomes + MOST_ROUNDS, len(scores)) * bool(design.targets.numel())):
         table = residuals(table, given)
         each = z_scores(design.person, table[:, : len(owner)], table[:, len(owner) :]).abs().amax(1).numpy()
         scores[is_open] = np.maximum.reduceat(each, owner.searchsorted(np.arange(len(scores))))[is_open]
-        best = np.where(is_open, scores, -1).argmax()
-        if not scores[best] > _threshold(len(variable)):
+        best = turn if turn < outcomes else np.where(is_open, scores, -1).argmax()
+        if turn >= outcomes and not scores[best] > _threshold(len(variable)):
             break
         given, is_open[best] = table[:, np.flatnonzero(owner == best)], False
     return scores

@@ -28,7 +28,7 @@ def average_effect(answer: Answer, level: float) -> xr.Dataset:
     # The model's errors are shared between subjects, so they are averaged before they are squared.
     sampling = _sampling_variance(effects - mean, counted, answer.decision.cohort.persons)
     reach = answer.reach(_mean(deviations, counted, 1), level, sampling)
-    values = {"mean": mean, "lower": mean - reach, "upper": mean + reach, "subjects": counted.sum(0)}
+    values = {"mean": mean, **answer.around_effect(mean, reach), "subjects": counted.sum(0)}
     flags = {"flagged_share": share, "flagged": flagged, "reason": _commonest(reason, at_risk, flagged)}
     result = answer.dataset(values | flags, ("after", "outcome"), level)
     return result.assign(event_free=("after", _mean(answer.survival_gain, counted.all(2)))) if answer.events else result

@@ -47,14 +47,23 @@ def migrate(saved: Saved, arrays: Arrays) -> tuple[Saved, Arrays]:
         layout = Layout(Scaling.from_dict(saved["scaling"]))
         saved = _description(saved, layout)
         arrays = _arrays(arrays, layout, has_regression=bool(saved["events"] or saved["likelihoods"]["mapping"]))
-    if version < 5:  # Its visits ignored the chart, its hazards had no interactions, and its errors were Gaussian.
-        layout, name = Layout(Scaling.from_dict(saved["scaling"])), "ensemble.regression.weights"
-        missing = len(StateRegression(layout, [], {}).weights) - len(arrays[name])
-        arrays[name] = np.pad(arrays[name], ((0, missing), (0, 0), (0, 0)))
-        arrays |= {name: array / KINETIC_PACE for name, array in arrays.items() if re.search(KINETICS, name)}
-        arrays["ensemble.credence"] = arrays["ensemble.shares"]
-        arrays["ensemble.least_freedom"], saved["monitoring"] = np.array([np.inf]), None
+    if version < 5:  # Its visits ignored the chart.
+        saved["monitoring"] = None
+        arrays = _with_format_5_terms(arrays, Layout(Scaling.from_dict(saved["scaling"])))
     return saved, arrays
+
+
+def _with_format_5_terms(old: Arrays, layout: Layout) -> Arrays:
+    """Its regression had no bends in static features and no interactions, and its intervals were Gaussian."""
+    arrays = {name: array / KINETIC_PACE if re.search(KINETICS, name) else array for name, array in old.items()}
+    arrays |= {"ensemble.credence": old["ensemble.shares"], "ensemble.least_freedom": np.array([np.inf])}
+    blank, (index, weights) = (
+        StateRegression(layout, [], {}),
+        (f"ensemble.regression.{one}" for one in ("index", "weights")),
+    )
+    bends = np.full(len(blank.index) - len(old[index]), len(old[index]))
+    arrays[index], widened = (np.insert(old[name], bends, 0, 0) for name in (index, weights))
+    return arrays | {weights: np.pad(widened, ((0, len(blank.weights) - len(widened)), (0, 0), (0, 0)))}
 
 
 def _description(old: Saved, layout: Layout) -> Saved:

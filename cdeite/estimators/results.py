@@ -150,12 +150,17 @@ class Answer:
         mean, deviations = self.contrast
         reach = self.reach(deviations, level)
         support, reason = self.weaker
-        values = {"mean": mean, "lower": mean - reach, "upper": mean + reach}
+        values = {"mean": mean, **self.around_effect(mean, reach)}
         flags = {"support": support, "flagged": reason != "", "reason": reason}
         result = self.dataset(values | flags, ("subject", "after", "outcome"), level)
         if self.events:
             result["event_free"] = (("subject", "after"), self.survival_gain)
         return result
+
+    def around_effect(self, mean: np.ndarray, reach: np.ndarray) -> dict[str, np.ndarray]:
+        """No effect is greater than its outcome's whole range."""
+        low, high = self._feasible(np.array([[-np.inf], [np.inf]]).repeat(mean.shape[-1], 1))
+        return {"lower": np.maximum(mean - reach, low - high), "upper": np.minimum(mean + reach, high - low)}
 
     @property
     def survival_gain(self) -> Float[np.ndarray, "subjects after"]:

@@ -44,8 +44,15 @@ def survival(
         draws = np.moveaxis(answer.extras[name], 3, 0)
         draws = draws[:, :, 0] - draws[:, :, 1] if contrast else draws
         mean, reach = draws[0], answer.reach(draws[1:], level)
-        most = np.maximum(answer.times[:, None], 1e-300) if name == "event_free_time" else np.array(1.0)
-        bounds = (mean - reach, mean + reach) if contrast else most * around_probability(mean / most, reach / most)
+        most = (
+            np.maximum(answer.times if contrast else answer.times[:, None], 1e-300)
+            if name == "event_free_time"
+            else np.array(1.0)
+        )
+        share, reach = mean / most, reach / most
+        bounds = most * (
+            np.clip([share - reach, share + reach], -1, 1) if contrast else around_probability(share, reach)
+        )
         for suffix, table in zip(("", "_lower", "_upper"), (mean, *bounds), strict=True):
             values[name + suffix] = ((*dimensions, "event")[: table.ndim], table)
     flags = {"support": support, "flagged": reason != "", "reason": reason}

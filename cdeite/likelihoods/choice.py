@@ -17,6 +17,7 @@ FEW_LEVELS = 7  # More are a score only if whole and from near zero. Otherwise t
 NEAR_ZERO = 3
 SMALL_COUNT = 10  # The most that a count's median may be, zeros aside.
 LOW_COUNTS = 0.05  # The least share of a count that is 0 or 1. Further from zero, a Gaussian is close enough.
+STEADY = 0.7  # Of the variance between successive readings, over the mean.
 MANY_ZEROS = 0.3
 STRAY = 0.01  # A share of values that is too small to decide anything.
 
@@ -61,8 +62,10 @@ def choose(
     most = MOST_LEVELS if is_whole and min(levels, default=0) <= NEAR_ZERO else FEW_LEVELS
     is_count = is_whole and is_amount and np.median(positive) <= SMALL_COUNT and (values <= 1).mean() >= LOW_COUNTS
     is_score = 2 <= len(levels) <= most and np.isin(positive if is_amount else values, levels).mean() >= 1 - STRAY
-    # A count thins out towards its greatest values, and a score stops short.
-    if is_score and (not is_count or (positive == levels[-1]).mean() >= 2 * STRAY):
+    # A count thins out towards its greatest values, and a score stops short. Nor is a count steadier than Poisson's.
+    changes = np.diff(values)[np.diff(person) == 0]
+    is_steady = np.square(changes).sum() / 2 < STEADY * values.mean() * len(changes)
+    if is_score and (not is_count or is_steady or (positive == levels[-1]).mean() >= 2 * STRAY):
         return Ordinal(levels)
     if is_count:
         return NegativeBinomial()

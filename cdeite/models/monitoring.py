@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from scipy.special import expit, ndtr
+from scipy.special import logit, ndtr
 from torch import Tensor, nn
 
 from cdeite.likelihoods import Ordinal
@@ -20,6 +20,7 @@ QUANTILES = 128  # That are kept of the gaps in each bin.
 PACE_MEMORY = 10.0  # In the model's time.
 
 Gaps = Float[np.ndarray, " lanes"]
+Readings = Float[np.ndarray, "lanes readings"]
 
 
 class Attendance(NamedTuple):
@@ -33,7 +34,8 @@ class Monitoring(nn.Module):
     gaps: Float[Tensor, "bins quantiles"]  # In rising order throughout.
     index: Float[Tensor, " features"]
     timing: Float[Tensor, "features+knots bins-1"]
-    choosing: Float[Tensor, "features+1+readings readings"]
+    choosing: Float[Tensor, "features+1+readings readings"]  # For the log odds of measuring each.
+    reflex: Float[Tensor, "2*outcomes readings"]  # Adds to those log odds: an abnormal outcome prompts a test at once.
     mixing: Float[Tensor, "readings readings"]  # Correlates the choices, so that a panel is drawn whole.
 
     def __init__(self, layout: Layout, bins: int) -> None:
@@ -44,6 +46,7 @@ class Monitoring(nn.Module):
         self.register_buffer("index", torch.zeros(features))
         self.register_buffer("timing", torch.zeros(features + len(KNOTS), bins - 1))
         self.register_buffer("choosing", torch.zeros(readings + 1 + features, readings))
+        self.register_buffer("reflex", torch.zeros(2 * layout.outcomes, readings))
         self.register_buffer("mixing", torch.eye(readings, dtype=torch.float64))
 
     def advance(self, state: Attendance | None, control: Control) -> Attendance:
@@ -68,11 +71,15 @@ class Monitoring(nn.Module):
         gap = gaps[((chosen + 1 - to_end) * QUANTILES).astype(int).clip(passed, len(gaps) - 1)]
         return gap, gap - elapsed
 
-    def choose(
-        self, rows: Float[Tensor, "lanes columns"], noise: Float[np.ndarray, "lanes readings"]
-    ) -> Bool[np.ndarray, "lanes readings"]:
-        """What a visit measures, from `at_visit`'s rows and standard normal noise."""
-        return np.asarray(ndtr(noise @ self.mixing.numpy()) < expit((rows @ self.choosing).double().numpy()))
+    def margins(self, rows: Float[Tensor, "lanes columns"], noise: Readings) -> Readings:
+        """From `at_visit`'s rows and standard normal noise. A variable is measured if its margin is positive."""
+        return np.asarray((rows @ self.choosing).double().numpy() - logit(ndtr(noise @ self.mixing.numpy())))
+
+
+def on_the_day(values: Float[Tensor, "lanes outcomes"], seen: Bool[Tensor, "lanes outcomes"]) -> Features:
+    """What a visit's own outcomes show, for `Monitoring.reflex`."""
+    values = values.where(seen, 0).float()
+    return torch.cat([values, values.abs()], 1)
 
 
 def attendance_at_knots(layout: Layout, state: Attendance | None, control: Control) -> Attendance:

@@ -21,10 +21,11 @@ Predicted = Float[np.ndarray, "*rows 1+draws parameters"]  # At the fit, then at
 
 
 def features(chart: ChartState, expected: Float[np.ndarray, "lanes readings"], static: Tensor) -> Features:
-    """Each reading, expected and latest, enters with a bend at its usual value, since both extremes can be bad."""
+    """Each static feature and each reading, expected and latest, bends at its usual value: both extremes can be bad."""
     readings = torch.cat([torch.from_numpy(expected).float().clamp(-LATEST_LIMIT, LATEST_LIMIT), chart.latest], 1)
     rising = torch.cat([chart.running, chart.doses, chart.age], 1).log1p()
-    return torch.cat([torch.ones_like(chart.age), readings, readings.abs(), static, rising, rising.square()], 1)
+    columns = [torch.ones_like(chart.age), readings, readings.abs(), static, rising, rising.square()]
+    return torch.cat([*columns, static.abs()], 1)
 
 
 def bends(index: Float[Tensor, "*rows"]) -> Float[Tensor, "*rows knots"]:
@@ -56,6 +57,7 @@ class StateRegression(nn.Module):
         # The features about treatments, without their squares and with them. The record's age follows each run.
         self.exposures = list(range(count - 2 * sum(rising), count - sum(rising) - 1))
         self.treatments = [*self.exposures, *(column + sum(rising) for column in self.exposures)]
+        count += layout.static
         self.register_buffer("index", torch.zeros(count, self.size))
         self.register_buffer(
             "weights", torch.zeros(count + len(KNOTS) + len(self.exposures), 1 + self.draws, self.size)

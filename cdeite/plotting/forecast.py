@@ -44,13 +44,16 @@ def draw_forecast(cohort: Cohort, forecast: xr.Dataset) -> Figure:
         "linewidth": 0.6,
         "markevery": None if exact.all() else exact[past],
     }
-    legend = top.plot(time[past], record.value[past], "o-", label="measured", **style)
+    legend: list[Any] = top.plot(time[past], record.value[past], "o-", label="measured", **style)
     if (rows := later & exact).any():
         label = "measured later (real care)"
         legend += top.plot(time[rows], record.value[rows], "o", color=FAINT, ms=4, fillstyle="none", label=label)
     for side, marker, label in (-1, "v", "below this limit"), (1, "^", "above this limit"):
         if (rows := (past | later) & (record.sides == side)).any():
-            legend += top.plot(time[rows], record.value[rows], marker, color=INK, ms=5, fillstyle="none", label=label)
+            colours = [INK if is_past else FAINT for is_past in past[rows]]
+            legend.append(
+                top.scatter(time[rows], record.value[rows], 25, "none", marker=marker, edgecolors=colours, label=label)
+            )
     annotate(figure, forecast, [*legend, *draw_plans(top, forecast)], "interval for a measurement")
     top.set_ylabel(labelled(Variable(outcome, "outcome", "auto") if index is None else record.variables[index]))
 

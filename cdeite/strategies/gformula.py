@@ -215,10 +215,13 @@ def _risks(courses: Moment, outcomes: Draws, deviations: Draws) -> Arrays:
     if not courses.survival.incidence.size:
         return {name: part[0, :, :, :1] for name, part in courses.survival._asdict().items()}
     centred, risks = outcomes - outcomes.mean(0), {}
+    # Where the courses hardly differ they show no slope, so a ridge keeps it from being taken far past their spread.
+    ridge = len(centred) * np.square(deviations).sum(0) + 1e-6 * np.square(centred).sum(0) + 1e-30
+    gram = np.einsum("crao,crap->raop", centred, centred) + ridge[..., None] * np.eye(centred.shape[-1])
     for name, part in courses.survival._asdict().items():
         draws = np.moveaxis(part if part.ndim == 5 else part[..., None], 3, 0)
         fitted, mean = draws[0] - draws[0].mean(0), draws.mean(1)
-        slopes = np.einsum("crao,crae->raoe", centred, fitted) / (np.square(centred).sum(0)[..., None] + 1e-12)
+        slopes = np.linalg.solve(gram, np.einsum("crao,crae->raoe", centred, fitted))
         pairs = np.mean(np.split(fitted, 2), 0)  # Antithetic twins are one independent draw.
         rows = [
             mean[:1],

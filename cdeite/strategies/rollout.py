@@ -122,7 +122,7 @@ class Rollout:
                 assign((self.states, moment), active, self._step(active, until[active], take(moment, active)))
             self.now = until
             self.is_visit = reached(visit, until) & waiting.any(1)
-            self._measure(moment.expected, self.appointments.seen & self.is_visit[:, None], self.appointments.noise)
+            self._measure(moment.expected)
         shape = (len(lanes) // self.courses, self.courses)
         return map_state(lambda part: part.reshape(*shape, *part.shape[1:]).swapaxes(0, 1), answers)
 
@@ -167,19 +167,23 @@ class Rollout:
     def _hazards(self, expected: Expected) -> Hazards:
         return self.ensemble.regression.hazards(expected.parameters) / self.unit
 
-    def _measure(self, expected: Expected, seen: Bool[np.ndarray, "lanes readings"], noise: np.ndarray) -> None:
-        """Draw the readings that are `seen`, from standard normal noise."""
-        if self.ensemble.chart:
-            seen = seen & self.ensemble.chart.is_measured(self.states["chart"])[:, None]
-        layout, charted = self.layout, np.full(self.doses.shape, np.nan)
-        self.readings = np.where(seen, draw_readings(layout, expected.centre, expected.variance, noise), np.nan)
-        for variable, _, column, level in layout.slots[: layout.readings]:
-            if level < 0:
-                charted[:, variable] = as_charted(layout.scaling.scales[variable], self.readings[:, column])
+    def _measure(self, expected: Expected) -> None:
+        """Draw every reading, and keep those that this instant's visits take."""
+        layout, noise, charted = self.layout, self.appointments.noise, np.full(self.doses.shape, np.nan)
+        values, own_values = draw_readings(layout, expected.centre, expected.variance, noise), {}
         for outcome, (likelihood, own) in self.ensemble.regression.outcomes.items():
             drawn = likelihood.sample(expected.parameters[:, 0, own], ndtr(noise[:, outcome]))
-            charted[:, outcome] = np.where(seen[:, outcome], drawn.clip(*layout.scaling.limits[:, outcome]), np.nan)
-            self.readings[:, outcome] = layout.scaling.scales[outcome].apply(charted[:, outcome])
+            own_values[outcome] = drawn.clip(*layout.scaling.limits[:, outcome])
+            values[:, outcome] = layout.scaling.scales[outcome].apply(own_values[outcome])
+        seen = self.appointments.seen(values) & self.is_visit[:, None]
+        if self.ensemble.chart:
+            seen &= self.ensemble.chart.is_measured(self.states["chart"])[:, None]
+        self.readings = np.where(seen, values, np.nan)
+        for variable, _, column, level in layout.slots[: layout.readings]:
+            if variable in own_values:
+                charted[:, variable] = np.where(seen[:, column], own_values[variable], np.nan)
+            elif level < 0:
+                charted[:, variable] = as_charted(layout.scaling.scales[variable], self.readings[:, column])
         self.executor.note(charted.clip(*layout.scaling.limits))
 
     def _treat(self, stop: int, is_over: Bool[np.ndarray, " lanes"]) -> None:

@@ -20,11 +20,17 @@ Weights = Float[Tensor, "size features"]
 
 
 def regress(
-    features: Features, values: Tensor, likelihood: Likelihood, random: np.random.Generator, loose: Sequence[int] = ()
+    features: Features,
+    values: Tensor,
+    likelihood: Likelihood,
+    random: np.random.Generator,
+    loose: Sequence[int] = (),
+    least: float = PRECISIONS[0],
 ) -> Float[Tensor, "features 1+draws size"]:
     """The posterior mode, then draws from Laplace's approximation. The first feature is the constant.
 
     The features in `loose` keep a wide prior. Many idle features would narrow it, and so shrink their effects.
+    `least` is the lowest precision that the data may choose for the others.
     """
     usable = features.isfinite().all(1)
     features, values = features[usable].double(), values[usable].double()
@@ -50,7 +56,7 @@ def regress(
         variance = torch.zeros_like(weights).masked_scatter(free, covariance.diag())
         determined = (1 - precision * variance)[:, shrunk].sum(1, keepdim=True)
         power = weights[:, shrunk].square().sum(1, keepdim=True) + 1e-12
-        precision[:, shrunk] = (determined / power).clamp(loosest, PRECISIONS[1])
+        precision[:, shrunk] = (determined / power).clamp(loosest * least / PRECISIONS[0], PRECISIONS[1])
     noise = torch.from_numpy(random.normal(size=(len(covariance), POSTERIOR_DRAWS // 2)))
     draws = weights[..., None].repeat(1, 1, 1 + POSTERIOR_DRAWS)
     draws[free] += torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)

@@ -12,7 +12,7 @@ from cdeite.likelihoods.instants import Instants
 from cdeite.likelihoods.visits import correlation_root, evenly, has_bursts
 from cdeite.models.chart import Chart
 from cdeite.models.data import TrainingData
-from cdeite.models.monitoring import QUANTILES, Monitoring, after_visit, at_visit, attendance_at_knots
+from cdeite.models.monitoring import QUANTILES, Monitoring, after_visit, at_visit, attendance_at_knots, on_the_day
 from cdeite.models.state import take
 from cdeite.models.state_regression import bends
 from cdeite.training.laplace import regress
@@ -20,6 +20,7 @@ from cdeite.training.state_regression import straight_index
 
 BINS, MOST_ROWS, MOST_CELLS = 6, 4000, 5_000_000
 MERGED = 0.25  # Where readings come in bursts, those in one stretch of this length are one visit.
+SHARP = 1e-3  # The least precision of a prior. A protocol's threshold is a step, which takes steep slopes.
 CERTAIN = 50.0  # Log odds.
 
 
@@ -51,15 +52,23 @@ def fit_monitoring(data: TrainingData, chart: Chart, columns: Sequence[int]) -> 
     shared += range(1 + 3 * layout.readings, width)
     if len(levels) > 1:
         some, likelihood = random.permutation(len(rows))[:MOST_ROWS], Ordinal(range(len(levels)))
-        model.index[shared] = straight_index(table := rows[some][:, shared], level[some], likelihood, random)
-        weights = regress(torch.cat([table, bends(rows[some] @ model.index)], 1), level[some], likelihood, random)
+        model.index[shared] = straight_index(
+            table := rows[some][:, shared], level[some], likelihood, random, least=SHARP
+        )
+        weights = regress(
+            torch.cat([table, bends(rows[some] @ model.index)], 1), level[some], likelihood, random, least=SHARP
+        )
         model.timing[[*shared, *range(width, len(model.timing))]] = weights[:, 0].float()
 
-    rows, panels = at_visit(rows, attendance, gap, gap), seen.T.unique(dim=0, return_inverse=True)[1]
+    found = known[0].latest[instants.decision[last[1:][has_next]], : layout.outcomes]
+    rows = torch.cat([at_visit(rows, attendance, gap, gap), on_the_day(found, seen[:, : layout.outcomes])], 1)
+    panels, weights = seen.T.unique(dim=0, return_inverse=True)[1], torch.zeros(rows.shape[1], layout.readings)
     for panel in panels.unique():  # Variables that are always measured together share one regression.
-        own = (panels == panel).nonzero()[:, 0]
-        used = sorted({*shared, width, width + 1 + int(own[0]), *(1 + 3 * int(own[0]) + part for part in range(2))})
-        model.choosing[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, own[0]], random)[:, None]
+        column = int((own := (panels == panel).nonzero()[:, 0])[0])
+        used = sorted({*shared, width, width + 1 + column, 1 + 3 * column, 2 + 3 * column})
+        used += range(len(model.choosing), len(weights)) if column >= layout.outcomes else ()
+        weights[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, column], random)[:, None]
+    model.choosing[:], model.reflex[:] = weights.tensor_split([len(model.choosing)])
     scores = torch.nn.functional.normalize(seen.double() - seen.double().mean(0), dim=0)
     model.mixing[:] = correlation_root(scores.T @ scores)
     return model
@@ -88,6 +97,6 @@ def _log_odds(
         return weights
     cases, controls = (random.permutation(group)[: MOST_ROWS // 4] for group in groups)
     some = np.append(cases, controls)
-    weights[:] = regress(rows[some], seen[some], Bernoulli(), random)[:, 0, 0]
+    weights[:] = regress(rows[some], seen[some], Bernoulli(), random, least=SHARP)[:, 0, 0]
     weights[0] += np.log(len(groups[0]) / len(cases) * len(controls) / len(groups[1]))
     return weights

@@ -16,7 +16,7 @@ from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import beginning, states_before
 from cdeite.models.state_regression import Features, StateRegression, expansions, features
-from cdeite.training.laplace import regress
+from cdeite.training.laplace import PRECISIONS, regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
 from irregular_data.errors import DataError
@@ -76,10 +76,15 @@ def _fit(
 
 
 def straight_index(
-    table: Features, values: Tensor, likelihood: Likelihood, random: np.random.Generator, treatments: Sequence[int] = ()
+    table: Features,
+    values: Tensor,
+    likelihood: Likelihood,
+    random: np.random.Generator,
+    treatments: Sequence[int] = (),
+    least: float = PRECISIONS[0],
 ) -> Float[Tensor, " features"]:
     """The weights of a regression's first parameter, but for those of the treatments. Its scores are centred."""
-    index = regress(table, values, likelihood, random, treatments)[:, 0, 0].float()
+    index = regress(table, values, likelihood, random, treatments, least)[:, 0, 0].float()
     index[list(treatments)] = 0
     scores = (table @ index)[table.isfinite().all(1)]
     index[0] -= scores.mean()

@@ -16,14 +16,14 @@ from cdeite.strategies.appointments import Appointments
 SOON, LATE, DAYS = 1, 5, 30
 
 
-def clinic(subjects, trend=0.0, hazard=0.02):
-    """A high reading brings a visit the next day, with a lab test. Anyone else is seen in five days."""
+def clinic(subjects, trend=0.0, hazard=0.02, at_once=False):
+    """A high reading brings a visit the next day, with a lab test then or `at_once`. Others are seen in five days."""
     random, rows = np.random.default_rng(0), []
     y, due, death = random.normal(size=subjects), np.zeros(subjects), random.exponential(1 / hazard, subjects)
     is_high = np.zeros(subjects, bool)
     for day in range(DAYS):
         y, here = 0.9 * y + 0.44 * random.normal(size=subjects), (due == day) & (day < death)
-        lab = np.where(is_high, random.normal(size=subjects), np.nan)
+        lab = np.where(y > 0.5 if at_once else is_high, random.normal(size=subjects), np.nan)
         rows.append(pd.DataFrame({"subject": range(subjects), "time": day, "y": y + trend * day, "lab": lab})[here])
         is_high = np.where(here, y > 0.5, is_high)
         due = np.where(here, day + np.where(is_high, SOON, LATE), due)
@@ -44,7 +44,16 @@ def test_the_next_visit_and_its_tests_follow_the_last_reading(model, y, elapsed,
     appointments = Appointments(fitted.ensemble, lanes, 32)
     appointments.book(lanes, np.zeros(32), states, torch.zeros(32, 0))
     assert np.isclose(appointments.time * fitted.scaling.time_scale, wait).mean() > 0.9
-    np.testing.assert_allclose(appointments.seen.mean(0), [1, tested], atol=0.1)
+    np.testing.assert_allclose(appointments.seen(np.zeros((32, 2))).mean(0), [1, tested], atol=0.1)
+
+
+def test_a_test_that_an_abnormal_reading_prompts_at_once_is_drawn_then():
+    cohort = clinic(150, hazard=1e-9, at_once=True)
+    fitted = cdeite.GCDE(horizon=8, epochs=1, networks=2, linear=False).fit(cohort).fitted
+    appointments, y = Appointments(fitted.ensemble, np.arange(150), 150), np.resize([0.2, 0.8, -2], 150)
+    appointments.book(np.arange(150), np.zeros(150), fitted.states(fitted.decide(cohort, 10)), torch.zeros(150, 0))
+    seen = appointments.seen(np.column_stack([fitted.scaling.scales[0].apply(y), 0 * y]))
+    assert (seen[:, 1] == (y > 0.5)).mean() > 0.95
 
 
 def test_a_sound_fit_matches_the_natural_course(model):

@@ -7,8 +7,11 @@ from scipy import stats
 
 import cdeite
 from cdeite import Aim, Plan
+from cdeite.likelihoods import NegativeBinomial, Ordinal
+from cdeite.likelihoods.choice import choose
 from cdeite.likelihoods.readings import draw_readings
 from irregular_data.bounds import evident_bounds
+from irregular_data.variables import Variable
 
 OUTCOMES = ["bleed", "fits", "pain", "spo2"]
 READ = {"outcomes": OUTCOMES, "treatments": {"drug": "rate"}, "time_unit": "day", "bounds": {"fits": (0, 60)}}
@@ -172,6 +175,30 @@ def test_events_need_no_measured_outcome(static, tmp_path):
     assert not effect["flagged"].any()
     with pytest.raises(cdeite.DataError, match="no measured outcome to forecast, only the events"):
         model.predict(few, at=0, after=5)
+
+
+def test_a_risk_may_be_high_at_both_ends_of_a_static_feature_and_its_contrasts_are_possible():
+    random, subject = np.random.default_rng(0), np.arange(800)
+    size = random.normal(size=800)
+    death = random.exponential(1 / (0.05 * np.exp(abs(size))))
+    rows = pd.DataFrame({"subject": subject, "time": 0, "size": size, "drug": subject % 2})
+    ends = pd.DataFrame({"subject": subject, "stop": death.clip(max=6), "reason": np.where(death < 6, "death", None)})
+    read = {"treatments": {"drug": "rate"}, "static": ["size"], "time_unit": "year"}
+    model = cdeite.GCDE(5, **QUICK).fit(cdeite.read_visits(rows, outcomes=[], follow_up=ends, **read))
+    assert model.checks_[["check", "passed"]].values.tolist() == [["natural course", True]]
+    new = cdeite.read_visits(rows[:4].assign(size=[-1.5, 0, 1.5, 2]), outcomes=[], **read)
+    risk = model.survival(new, at=0, after=5, plans=Plan.stop())["incidence"].values.ravel()
+    np.testing.assert_allclose(risk, 1 - np.exp(-0.25 * np.exp([1.5, 0, 1.5, 2])), atol=0.1)
+    far = model.survival_effect(new, Plan().rate("drug", 50), versus=Plan.stop(), at=0, after=5, level=1 - 1e-9)
+    assert (far["incidence_lower"].min(), far["event_free_time_upper"].max()) == (-1, 5)
+
+
+@pytest.mark.parametrize(("spread", "family"), [(1, Ordinal), (None, NegativeBinomial)])
+def test_a_score_whose_top_is_rare_is_told_from_a_count_by_its_steadiness(spread, family):
+    random, person = np.random.default_rng(0), np.arange(5000) // 10
+    usual = random.normal(3.5, 1.5, 500)[person].clip(0.5)
+    values = random.normal(usual, spread).round().clip(0, 10) if spread else random.poisson(usual)
+    assert type(choose(Variable("pain", "outcome", "auto"), values.astype(float), person)) is family
 
 
 def test_a_fit_needs_an_outcome_or_an_event():

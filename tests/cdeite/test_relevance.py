@@ -43,7 +43,7 @@ def model():
 
 def test_the_confounders_are_found_and_nothing_else(model):
     summary = model.summary()
-    assert set(summary.index[summary["drives_treatment"]]) == {"lab", "rhythm"}
+    assert set(summary.index[summary["drives_treatment"]]) == {"y", "lab", "rhythm"}  # y mirrors the lab.
     assert set(summary.index[summary["selected"]]) == {"y", "lab", "rhythm"}
     assert sum(summary.attrs["shares"]["y"].values()) == pytest.approx(1)
 
