@@ -41,6 +41,7 @@ def study(name: str, subjects: int, seed: int) -> dict[str, float]:
         "coverage, best plan": float(inside.max()),
         "effect coverage": np.concatenate(covered).mean(),
         **next(iter(model.summary().attrs["shares"].values())),
+        "failed a check": float(not model.checks_["passed"].all()),
         "fit, s": seconds,
     }
 

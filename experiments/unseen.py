@@ -79,6 +79,7 @@ def score(model, system: System, test: cdeite.Cohort, at: dict[int, float], trut
         "effect RMSE": rms(mean - true),
         "effects covered": ((lower <= true) & (true <= upper))[true != 0].mean(),
         "flagged": float(forecast["flagged"].mean()),
+        "failed a check": float(not model.checks_["passed"].all()),
     }
 
 

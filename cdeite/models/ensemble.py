@@ -132,17 +132,12 @@ class Ensemble(nn.Module):
     @torch.no_grad()
     @np.errstate(all="ignore")  # A lane that fails is flagged, by its NaN.
     def forecast(self, states: States, future: Future) -> Forecast:
-        pooled = [
-            _pool(
-                [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)],
-                models[0].resampling,
-            )
-            for family, models in self.families.items()
-        ]
-        rows = [FAMILIES.index(name) for name in self.families]
-        blend = (
-            Forecast.mixture(pooled, self.shares.numpy()[rows], self.credence.numpy()[rows]) if rows[1:] else pooled[0]
-        )
+        pooled, rows = [], [FAMILIES.index(name) for name in self.families]
+        for family, models in self.families.items():
+            parts = [model.forecast(states[f"{family} {n}"], future) for n, model in enumerate(models)]
+            pooled.append(_pool(parts, models[0].resampling))
+        shares, credence = self.shares.numpy()[rows], self.credence.numpy()[rows]
+        blend = Forecast.mixture(pooled, shares, credence) if len(pooled) > 1 else pooled[0]
         return Forecast(*(part.take(future.first_alike, -3) for part in blend))
 
     @property

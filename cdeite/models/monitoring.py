@@ -94,10 +94,15 @@ def attendance_at_knots(layout: Layout, state: Attendance | None, control: Contr
 
 
 def after_visit(chart: ChartState, attendance: Attendance, static: Tensor) -> Features:
-    """What the next visit is booked from. After the constant come three columns for each reading."""
+    """What the next visit is booked from."""
     own = torch.stack([chart.latest, chart.latest.abs(), attendance.since.float().log1p()], 2).flatten(1)
     rising = torch.cat([chart.running, chart.doses, chart.age, attendance.pace], 1).log1p()
     return torch.cat([torch.ones_like(chart.age), own, static, rising], 1)
+
+
+def own_columns(reading: int) -> range:
+    """Where those rows have its last value, that value's size and its age."""
+    return range(1 + 3 * reading, 4 + 3 * reading)
 
 
 def at_visit(rows: Features, attendance: Attendance, gap: Tensor, wait: Tensor) -> Float[Tensor, "lanes columns"]:

@@ -34,9 +34,8 @@ class Appointments:
             rows = after_visit(states["chart"], attendance, static)
             elapsed = attendance.since.amin(1).numpy() * (self.count[lanes] == 0)  # A decision may fall between visits.
             gap, wait = monitoring.wait(rows, elapsed, ndtr(normals[:, 0]))
-            margins = monitoring.margins(
-                at_visit(rows, attendance, *map(torch.from_numpy, (gap, wait))), normals[:, 1:]
-            )
+            rows = at_visit(rows, attendance, torch.from_numpy(gap), torch.from_numpy(wait))
+            margins = monitoring.margins(rows, normals[:, 1:])
         self.time[lanes], self.margins[lanes] = now + wait, margins
         self.count[lanes] += 1
 
@@ -46,9 +45,8 @@ class Appointments:
         if not (monitoring and chart):
             return self.margins > 0
         charted, first = torch.from_numpy(values).clamp(*chart.limits), torch.from_numpy(self.margins[:, :outcomes] > 0)
-        return np.asarray(
-            self.margins + (on_the_day(charted[:, :outcomes].nan_to_num(), first) @ monitoring.reflex).numpy() > 0
-        )
+        reflex = on_the_day(charted[:, :outcomes].nan_to_num(), first) @ monitoring.reflex
+        return np.asarray(self.margins + reflex.numpy() > 0)
 
     def _draw_numbers(self, visits: int) -> None:
         seed, readings = self.ensemble.members[0].seed, self.ensemble.layout.readings

@@ -10,26 +10,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from cdeite.likelihoods import Bernoulli, Likelihood
 from cdeite.likelihoods.base import require_admissible
 from cdeite.likelihoods.choice import likelihoods_for
-from cdeite.likelihoods.gaussian import expectation, gaussians
-from cdeite.likelihoods.mixtures import LEVELS, mixture_quantiles
 from cdeite.models.base import SequenceModel
 from cdeite.models.chart import Chart, assays_of
 from cdeite.models.data import TrainingData, chunks
 from cdeite.models.encoder import Encoder
 from cdeite.models.ensemble import Ensemble, States
-from cdeite.models.forecast import Draws, Forecast, mixture_moments
+from cdeite.models.forecast import Forecast
 from cdeite.models.state import take
 from cdeite.models.state_regression import StateRegression
 from cdeite.models.treatment import UsualCare
 from cdeite.strategies.base import Arrays, Estimate, Question, Strategy, joined
+from cdeite.strategies.courses import corrected, events_alone, uncorrected
 from cdeite.strategies.fixed_plans import encode_histories, forecast_from
 from cdeite.strategies.incidence import Survival
-from cdeite.strategies.rollout import COURSES, Moment, Rollout, Start
+from cdeite.strategies.rollout import Rollout, Start
 from cdeite.training.monitoring import fit_monitoring
 from cdeite.training.state_regression import fit_state_regression, measured_until
 from irregular_data.bounds import OPEN
@@ -70,9 +69,8 @@ class GFormula(Strategy):
 
     def complete(self, ensemble: Ensemble, data: TrainingData, columns: Sequence[int]) -> None:
         ensemble.regression = StateRegression(data.layout, data.events, likelihoods_for(data.cohort, self.likelihoods))
-        ensemble.chart = Chart(
-            data.layout, data.horizon, measured_until(data), assays_of(data.select(data.sample).readings)
-        )
+        assays = assays_of(data.select(data.sample).readings)
+        ensemble.chart = Chart(data.layout, data.horizon, measured_until(data), assays)
         ensemble.monitoring = fit_monitoring(data, ensemble.chart, columns)
         if ensemble.regression.size:
             fit_state_regression(ensemble, data)
@@ -106,22 +104,14 @@ def _roll_out(ensemble: Ensemble, question: Question) -> Arrays:
         history = decision.history.take(chunk)
         states = encode(chunk, history) if encode else encode_histories(ensemble, history, decision.at[chunk])
         place, plan = np.divmod(np.arange(len(chunk) * len(plans)), len(plans))
-        subject, first = chunk[place], dict[Hashable, int]()
-        course, policy = (
-            fixed.take(plan * len(decision) + subject),
-            [policies[p][s] for p, s in zip(plan, subject, strict=True)],
-        )
-        # Rows that ask the same are simulated once. Round-off varies along a batch, and is not an effect.
-        doses = (part.tobytes() for part in np.split(np.column_stack(course[1:4]), course.offsets[1:-1]))
-        keys = zip(subject, policy, doses, course.known_until, strict=True)
-        distinct, alike = np.unique([first.setdefault(key, row) for row, key in enumerate(keys)], return_inverse=True)
+        subject = chunk[place]
+        policy = [policies[p][s] for p, s in zip(plan, subject, strict=True)]
+        distinct, alike = _distinct(subject, policy, course := fixed.take(plan * len(decision) + subject))
         parts, done = [], []
         for shared, members in grouped([policy[row] for row in distinct]).items():
             for some in np.array_split(members, -(-len(members) // size)):
-                rows = distinct[some]
-                parts.append(
-                    _rows(ensemble, question, take(states, place[rows]), subject[rows], course.take(rows), shared)
-                )
+                rows, own = distinct[some], take(states, place[distinct[some]])
+                parts.append(_rows(ensemble, question, own, subject[rows], course.take(rows), shared))
                 done.append(some)
         order = np.concatenate(done).argsort()[alike].reshape(len(chunk), len(plans))
         return {name: array[order] for name, array in joined(parts).items()}
@@ -129,6 +119,14 @@ def _roll_out(ensemble: Ensemble, question: Question) -> Arrays:
     with one_thread_each() as cores, workers(cores) as pool:
         work = np.maximum(decision.history.counts, CHUNK_EVENTS / ROWS)
         return joined(list(pool.map(answer, chunks(work, CHUNK_EVENTS))))
+
+
+def _distinct(subject: np.ndarray, policy: Sequence[Policy], course: Treatments) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that ask something new, and each row's place among those. Round-off along a batch is not an effect."""
+    first: dict[Hashable, int] = {}
+    doses = (part.tobytes() for part in np.split(np.column_stack(course[1:4]), course.offsets[1:-1]))
+    keys = zip(subject, policy, doses, course.known_until, strict=True)
+    return np.unique([first.setdefault(key, row) for row, key in enumerate(keys)], return_inverse=True)
 
 
 def _rows(
@@ -151,87 +149,14 @@ def _rows(
         reviews = [rule.every for rule in policy.rules]
         scheduled = Rollout(ensemble, start, course, Policy(), unit, reviews).run(after)
     if scheduled and not ensemble.layout.outcomes:
-        arrays = _events_alone(adaptive or scheduled)
+        arrays = events_alone(adaptive or scheduled)
     else:
         base = forecast_from(ensemble, states, history, [course], np.tile(after, (len(subject), 1)))
         base = Forecast(*(part[..., 0, :, :] for part in base))
-        arrays = _corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else _uncorrected(base)
+        arrays = corrected(ensemble, base, adaptive or scheduled, scheduled) if scheduled else uncorrected(base)
     for reason, score in question.judge(subject, given).items():
         arrays[reason] = np.broadcast_to(np.quantile(score, UNSUPPORTED, 1), (len(subject), len(after)))
     return arrays | {"dose": np.mean([delivered(one, history.variables, after) for one in given], 0)}
-
-
-def _uncorrected(base: Forecast) -> Arrays:
-    """For a fixed plan that is asked about beside a rule. With no events, everyone stays event-free."""
-    rows = base.mean.shape[:2]
-    survival = Survival(np.zeros((*rows, 1, 0)), np.ones((*rows, 1)), np.zeros((*rows, 1)))
-    forecast = base._replace(deviations=np.moveaxis(base.deviations, 0, -1))
-    return forecast._asdict() | survival._asdict() | {"quantiles": np.zeros((*rows, 0, len(LEVELS)))}
-
-
-def _events_alone(courses: Moment) -> Arrays:
-    """Flags are kept by outcome, so a blank forecast stands in for one. It is NaN where a course failed."""
-    survival = _risks(courses, courses.latest[..., :0], courses.latest[:0, ..., :0])
-    blank = 0 * survival["event_free"][..., :1]
-    return _uncorrected(Forecast(blank, blank, blank + 1, blank[None])) | survival
-
-
-def _corrected(ensemble: Ensemble, base: Forecast, courses: Moment, scheduled: Moment) -> Arrays:
-    """`base`, changed by how `courses` differ from those under the schedule that it forecasts."""
-    layout, regression, (mean, centre, variance, deviations) = ensemble.layout, ensemble.regression, base
-    weights = courses.survival.event_free + 1e-300  # An outcome is among those who are still event-free.
-    weights = weights / weights.sum(0)
-
-    def pooled(moment: Moment, weights: np.ndarray | float) -> tuple[Float[np.ndarray, "rows after outcomes"], ...]:
-        own = (part[..., : layout.outcomes] for part in (moment.expected.centre, moment.expected.variance))
-        centre, variance = mixture_moments(weights, *own)
-        return expectation(layout, centre, variance), centre, variance
-
-    new_mean, new_centre, new_variance = pooled(courses, weights[..., :1])
-    old_mean, old_centre, old_variance = pooled(scheduled, 1 / COURSES)
-    for index, gaussian in enumerate(gaussians(layout)):
-        mean[..., index], factor = gaussian.shifted(mean[..., index], old_mean[..., index], new_mean[..., index])
-        deviations[..., index] *= factor
-    more, quantiles = np.zeros((regression.draws, *mean.shape)), np.zeros((*mean.shape[:2], 0, len(LEVELS)))
-    for outcome, (likelihood, columns) in regression.outcomes.items():
-        parameters = courses.expected.parameters[..., columns]
-        mean[..., outcome], *draws = np.moveaxis((weights * likelihood.mean(parameters)).sum(0), 2, 0)
-        more[..., outcome] = (np.array(draws) - mean[..., outcome]) / np.sqrt(len(draws))
-        own = mixture_quantiles(likelihood, parameters[..., 0, :], weights[..., 0])
-        quantiles = np.concatenate([quantiles, own[:, :, None]], 2)
-    moments = (part[..., : layout.outcomes] for part in (courses.expected.centre, courses.expected.variance))
-    survival = _risks(courses, expectation(layout, *moments), base.deviations)
-    deviations = np.moveaxis(np.concatenate([deviations, more]), 0, -1)
-    forecast = Forecast(mean, centre + new_centre - old_centre, variance * new_variance / old_variance, deviations)
-    return forecast._asdict() | survival | {"quantiles": quantiles}
-
-
-def _risks(courses: Moment, outcomes: Draws, deviations: Draws) -> Arrays:
-    """The fields of `Survival`. In place of its draws, each has its mean and then rows like `Forecast.deviations`.
-
-    They are the hazards' posterior draws, the sampling error of the courses, and the errors of the outcomes' forecasts.
-    Such an error moves a risk by as much as the risk follows that outcome from course to course.
-    """
-    if not courses.survival.incidence.size:
-        return {name: part[0, :, :, :1] for name, part in courses.survival._asdict().items()}
-    centred, risks = outcomes - outcomes.mean(0), {}
-    # Where the courses hardly differ they show no slope, so a ridge keeps it from being taken far past their spread.
-    ridge = len(centred) * np.square(deviations).sum(0) + 1e-6 * np.square(centred).sum(0) + 1e-30
-    gram = np.einsum("crao,crap->raop", centred, centred) + ridge[..., None] * np.eye(centred.shape[-1])
-    for name, part in courses.survival._asdict().items():
-        draws = np.moveaxis(part if part.ndim == 5 else part[..., None], 3, 0)
-        fitted, mean = draws[0] - draws[0].mean(0), draws.mean(1)
-        slopes = np.linalg.solve(gram, np.einsum("crao,crae->raoe", centred, fitted))
-        pairs = np.mean(np.split(fitted, 2), 0)  # Antithetic twins are one independent draw.
-        rows = [
-            mean[:1],
-            (mean[1:] - mean[0]) / np.sqrt(max(len(mean) - 1, 1)),
-            pairs / np.sqrt(len(pairs) * (len(pairs) - 1)),
-            np.einsum("drao,raoe->drae", deviations, slopes),
-        ]
-        stacked = np.moveaxis(np.concatenate(rows), 0, 2)
-        risks[name] = stacked.reshape(*stacked.shape[:3], *part.shape[4:])
-    return risks
 
 
 def _require_possible(ensemble: Ensemble, policy: Policy, until: float) -> None:

@@ -1,6 +1,7 @@
 """Fit the model of when visits happen and what they measure."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +13,21 @@ from cdeite.likelihoods.instants import Instants
 from cdeite.likelihoods.visits import correlation_root, evenly, has_bursts
 from cdeite.models.chart import Chart
 from cdeite.models.data import TrainingData
-from cdeite.models.monitoring import QUANTILES, Monitoring, after_visit, at_visit, attendance_at_knots, on_the_day
+from cdeite.models.monitoring import (
+    QUANTILES,
+    Attendance,
+    Monitoring,
+    after_visit,
+    at_visit,
+    attendance_at_knots,
+    on_the_day,
+    own_columns,
+)
 from cdeite.models.state import take
-from cdeite.models.state_regression import bends
+from cdeite.models.state_regression import Features, bends
 from cdeite.training.laplace import regress
 from cdeite.training.state_regression import straight_index
+from solvers.control import Control
 
 BINS, MOST_ROWS, MOST_CELLS = 6, 4000, 5_000_000
 MERGED = 0.25  # Where readings come in bursts, those in one stretch of this length are one visit.
@@ -24,54 +35,75 @@ SHARP = 1e-3  # The least precision of a prior. A protocol's threshold is a step
 CERTAIN = 50.0  # Log odds.
 
 
+class Bookings(NamedTuple):
+    """Each visit that had a next one: what was known after its own orders, and what that next visit was."""
+
+    rows: Features
+    attendance: Attendance
+    gap: Float[Tensor, " visits"]
+    seen: Bool[Tensor, "visits readings"]
+    found: Float[Tensor, "visits outcomes"]  # The outcomes' last values after it.
+
+    @classmethod
+    def of(cls, chart: Chart, control: Control) -> "Bookings":
+        instants, charts = Instants(control), chart.at_knots(None, control)
+        first, last, seen = _visits(instants)
+        has_next = instants.lane[first].diff() == 0
+        onwards = last[:-1][has_next] + 1
+        known, attendance = take(
+            (charts, attendance_at_knots(chart.layout, None, control)), instants.departure[onwards]
+        )
+        known, static = known._replace(running=instants.inputs[onwards]), control.static[instants.lane[onwards]]
+        found = charts.latest[instants.decision[last[1:][has_next]], : chart.layout.outcomes]
+        gap = instants.time[first].diff()[has_next]
+        return cls(after_visit(known, attendance, static), attendance, gap, seen[1:][has_next], found)
+
+
 @torch.no_grad()
 def fit_monitoring(data: TrainingData, chart: Chart, columns: Sequence[int]) -> Monitoring | None:
     """The regressions read the chart of these readings, and each variable's own. None if nobody has two visits."""
     layout, random = data.layout, np.random.default_rng(data.seed)
-    control = data.select(data.thinned(data.sample, MOST_CELLS // max(layout.readings, 1)))
-    instants = Instants(control)
-    first, last, seen = _visits(instants)
-    has_next = instants.lane[first].diff() == 0
-    if not has_next.any():
+    bookings = Bookings.of(chart, data.select(data.thinned(data.sample, MOST_CELLS // max(layout.readings, 1))))
+    if not len(bookings.gap):
         return None
-    gap, seen, onwards = instants.time[first].diff()[has_next], seen[1:][has_next], last[:-1][has_next] + 1
-    known = chart.at_knots(None, control), attendance_at_knots(layout, None, control)
-    charted, attendance = take(known, instants.departure[onwards])  # After the visit's own orders.
-    rows = after_visit(
-        charted._replace(running=instants.inputs[onwards]), attendance, control.static[instants.lane[onwards]]
-    )
+    rounded = bookings.gap.round(decimals=6)
+    edges = torch.tensor(evenly(rounded.sort().values.numpy(), 2 * BINS)[2::2])
+    bins, level = torch.bucketize(rounded, edges).unique(return_inverse=True)
+    model = Monitoring(layout, len(bins))
+    for one, gaps in enumerate(model.gaps):
+        gaps[:] = torch.from_numpy(evenly(np.sort(bookings.gap[level == one]), QUANTILES))
+    shared = [0, *(column for reading in columns for column in own_columns(reading))]
+    shared += range(own_columns(layout.readings)[0], len(model.index))
+    if len(bins) > 1:
+        _fit_timing(model, bookings.rows, shared, level, random)
+    _fit_choices(model, bookings, shared, random)
+    return model
 
-    rounded = gap.round(decimals=6)
-    level = torch.bucketize(rounded, torch.from_numpy(evenly(rounded.sort().values.numpy(), 2 * BINS)[2::2].copy()))
-    levels, level = level.unique(return_inverse=True)
-    model, width = Monitoring(layout, len(levels)), rows.shape[1]
-    model.gaps[:] = torch.tensor(
-        np.array([evenly(np.sort(gap[level == one]), QUANTILES) for one in range(len(levels))])
-    )
-    shared = [0, *(1 + 3 * column + part for column in columns for part in range(3))]
-    shared += range(1 + 3 * layout.readings, width)
-    if len(levels) > 1:
-        some, likelihood = random.permutation(len(rows))[:MOST_ROWS], Ordinal(range(len(levels)))
-        model.index[shared] = straight_index(
-            table := rows[some][:, shared], level[some], likelihood, random, least=SHARP
-        )
-        weights = regress(
-            torch.cat([table, bends(rows[some] @ model.index)], 1), level[some], likelihood, random, least=SHARP
-        )
-        model.timing[[*shared, *range(width, len(model.timing))]] = weights[:, 0].float()
 
-    found = known[0].latest[instants.decision[last[1:][has_next]], : layout.outcomes]
-    rows = torch.cat([at_visit(rows, attendance, gap, gap), on_the_day(found, seen[:, : layout.outcomes])], 1)
-    panels, weights = seen.T.unique(dim=0, return_inverse=True)[1], torch.zeros(rows.shape[1], layout.readings)
+def _fit_timing(
+    model: Monitoring, rows: Features, used: list[int], level: Int[Tensor, " visits"], random: np.random.Generator
+) -> None:
+    some, likelihood = random.permutation(len(rows))[:MOST_ROWS], Ordinal(range(len(model.gaps)))
+    rows, level = rows[some], level[some]
+    model.index[used] = straight_index(rows[:, used], level, likelihood, random, least=SHARP)
+    table, used = torch.cat([rows, bends(rows @ model.index)], 1), [*used, *range(rows.shape[1], len(model.timing))]
+    model.timing[used] = regress(table[:, used], level, likelihood, random, least=SHARP)[:, 0].float()
+
+
+def _fit_choices(model: Monitoring, bookings: Bookings, shared: list[int], random: np.random.Generator) -> None:
+    (rows, attendance, gap, seen, found), width, outcomes = bookings, len(model.index), model.layout.outcomes
+    rows = torch.cat([at_visit(rows, attendance, gap, gap), on_the_day(found, seen[:, :outcomes])], 1)
+    panels, weights = seen.T.unique(dim=0, return_inverse=True)[1], torch.zeros(rows.shape[1], seen.shape[1])
     for panel in panels.unique():  # Variables that are always measured together share one regression.
-        column = int((own := (panels == panel).nonzero()[:, 0])[0])
-        used = sorted({*shared, width, width + 1 + column, 1 + 3 * column, 2 + 3 * column})
-        used += range(len(model.choosing), len(weights)) if column >= layout.outcomes else ()
-        weights[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, column], random)[:, None]
+        reading = int((own := (panels == panel).nonzero()[:, 0])[0])
+        used = sorted(
+            {*shared, *own_columns(reading)[:2], width, width + 1 + reading}
+        )  # The last two are `at_visit`'s.
+        used += range(len(model.choosing), len(weights)) if reading >= outcomes else ()
+        weights[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, reading], random)[:, None]
     model.choosing[:], model.reflex[:] = weights.tensor_split([len(model.choosing)])
     scores = torch.nn.functional.normalize(seen.double() - seen.double().mean(0), dim=0)
     model.mixing[:] = correlation_root(scores.T @ scores)
-    return model
 
 
 def _visits(
@@ -84,7 +116,11 @@ def _visits(
     stretch = (time / MERGED).round() if has_bursts(time.diff()[lane.diff() == 0]) else time
     _, visit, counts = torch.stack([lane, stretch], 1).unique_consecutive(True, True, 0)
     ends = counts.cumsum(0)
-    return own[ends - counts], own[ends - 1], seen[: len(counts)].mul(0).index_add(0, visit, seen[own]) > 0
+    return (
+        own[ends - counts],
+        own[ends - 1],
+        seen.new_zeros(len(counts), seen.shape[1]).index_add(0, visit, seen[own]) > 0,
+    )
 
 
 def _log_odds(
