@@ -28,6 +28,7 @@ from solvers.control import Control
 FALSE_ALARMS = 0.025  # For each kind of check, over all outcomes.
 # Every model is a little wrong, and a large cohort would show it. Less than this explains 0.25% of the errors.
 LEAST_CORRELATION = 0.05
+LEAST_ERROR = 0.01  # In the outcome's spread. With no measurement noise, the most trifling fault has some correlation.
 UNITS, RIDGE, MOST_EVENTS = 200, 1000.0, 300_000  # Of the model of the errors, and of the records that it learns from.
 PASSES = {
     "record": "did not clearly follow anything in the record",
@@ -87,6 +88,7 @@ def check_fit(ensemble: Ensemble, data: TrainingData, relevance: Relevance) -> l
     for outcome, name in enumerate(names[: layout.outcomes]):
         if not (own := held_out.control.readings.channel == outcome).any():
             continue
+        least = max(LEAST_CORRELATION, LEAST_ERROR / held_out.expected[own, 1].exp().nanmean().item())
         kinds = {
             "record": (held_out.before(outcome, record), known, "can be foretold from {}, so it has more to learn"),
             "doses": (
@@ -102,7 +104,7 @@ def check_fit(ensemble: Ensemble, data: TrainingData, relevance: Relevance) -> l
         }
         for kind, (rows, labels, failure) in kinds.items():
             if labels:
-                figure, culprit = _test(held_out.person[own], rows, held_out.errors[own, None], layout.outcomes)
+                figure, culprit = _test(held_out.person[own], rows, held_out.errors[own, None], layout.outcomes, least)
                 finding = PASSES[kind] if culprit is None else failure.format(labels[culprit])
                 meaning = f"on held-out persons its errors in {name} {finding}"
                 checks.append(Check(kind, name, figure, culprit is None, meaning))
@@ -143,9 +145,11 @@ def _unpredicted_doses(data: TrainingData, control: Control, known: Table) -> Ta
     return fading_totals(control, missed, data.horizon)
 
 
-def _test(person: Int[Tensor, " rows"], features: Table, errors: Table, outcomes: int) -> tuple[float, int | None]:
-    """The largest z-score, and the feature that is both surely and materially related to the errors, if any."""
+def _test(
+    person: Int[Tensor, " rows"], features: Table, errors: Table, outcomes: int, least: float
+) -> tuple[float, int | None]:
+    """The largest z-score, and the feature that is surely related to the errors by a correlation over `least`."""
     z = z_scores(person, features, errors)[:, 0].abs()
     correlation = (errors[:, 0] @ features).abs() / (features.norm(dim=0) * errors.norm() + 1e-9)
-    failing = z * (z > critical_z(outcomes * len(z), FALSE_ALARMS)) * (correlation > LEAST_CORRELATION)
+    failing = z * (z > critical_z(outcomes * len(z), FALSE_ALARMS)) * (correlation > least)
     return z.max().item(), int(failing.argmax()) if failing.any() else None

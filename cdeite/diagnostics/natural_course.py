@@ -18,18 +18,20 @@ from cdeite.models.state import map_state
 from cdeite.models.treatment import UsualCare
 from cdeite.strategies.fixed_plans import encode_histories
 from cdeite.strategies.rollout import Moment, Rollout, Start
-from irregular_data.decision import Decision
+from irregular_data.decision import Decision, Treatments
 from irregular_data.endings import endings
 from irregular_data.last_values import last_values
 from irregular_data.plan import Plan
-from irregular_data.policy import split
+from irregular_data.policy import delivered, split
+from irregular_data.variables import dosed
 
 LEAST_PERSONS = 50  # Held out. With fewer the check would find nothing, and is not worth its time.
 LANDMARKS, PER_SUBJECT, MOST_EVENTS, MOST_STOPS = 800, 4, 200_000, 100
 CARE_UPDATES = 150  # For a model of usual care that serves only this check.
 TIMES = 8  # At which the courses are read. The second and the last are compared.
-# The least gaps that fail: in the outcome's standard deviations, and as a ratio of events.
-LEAST_GAP, LEAST_RATIO = 0.15, 1.25
+# The least gaps that fail: in the outcome's standard deviations, as a ratio of events, and as one of doses.
+LEAST_GAP, LEAST_RATIO, DOSE_RATIO = 0.15, 1.25, 2.0
+USUAL_CARE = "usual care"  # The check of a drug's doses, which touches only plans that leave it to usual care.
 LEVELS = ("is too high", "is too low")
 SWINGS = ("changes more over time than it really does", "changes less over time than it really does")
 
@@ -48,12 +50,14 @@ def check_natural_course(ensemble: Ensemble, data: TrainingData) -> list[Check]:
     decision, kept = Decision(data.cohort.take(subjects), at), ensemble.care
     if not kept and data.cohort.names("treatment"):
         ensemble.care = UsualCare.fit(data, CARE_UPDATES)
-    courses, ensemble.care = _simulate(ensemble, decision, after), kept
+    (courses, given), ensemble.care = _simulate(ensemble, decision, after), kept
     person = data.persons[subjects]
-    return [
-        *_outcomes(ensemble, decision, after, courses, person),
-        *_events(ensemble, decision, after, courses, person),
-    ]
+    doses = list(_doses(decision, after, courses, given, person))
+    checks = doses if kept else []
+    if all(check.passed for check in doses):  # Courses under the wrong doses say nothing of the other models.
+        checks += _outcomes(ensemble, decision, after, courses, person)
+        checks += _events(ensemble, decision, after, courses, person)
+    return checks
 
 
 def _landmarks(data: TrainingData, reach: float) -> tuple[Int[np.ndarray, " landmarks"], Column]:
@@ -71,12 +75,29 @@ def _landmarks(data: TrainingData, reach: float) -> tuple[Int[np.ndarray, " land
 
 @torch.no_grad()
 @np.errstate(all="ignore")
-def _simulate(ensemble: Ensemble, decision: Decision, after: Float[np.ndarray, " after"]) -> Moment:
-    """Arrays that begin with (landmarks, after)."""
+def _simulate(ensemble: Ensemble, decision: Decision, after: Float[np.ndarray, " after"]) -> tuple[Moment, Treatments]:
+    """Arrays that begin with (landmarks, after), and the doses given."""
     start = Start.of(ensemble, decision, encode_histories(ensemble, decision.history, decision.at))
     course, (policy, *_) = split(decision, Plan.usual(), after[-1])
     unit, draws = ensemble.layout.scaling.time_scale, np.arange(len(decision))[:, None]
-    return map_state(lambda part: part[0], Rollout(ensemble, start, course, policy, unit, draws=draws).run(after))
+    rollout = Rollout(ensemble, start, course, policy, unit, draws=draws)
+    return map_state(lambda part: part[0], rollout.run(after)), rollout.given()[0]
+
+
+def _doses(
+    decision: Decision, after: np.ndarray, courses: Moment, given: Treatments, person: Persons
+) -> Iterator[Check]:
+    """Each drug's mean total, among those who are followed and event-free to the end."""
+    variables, is_followed = decision.cohort.variables, decision.cohort.ends > decision.at + after[-1]
+    real = decision.treatments(Plan.observed(), after[-1])
+    simulated, real_totals = (delivered(course, variables, after[-1:])[:, 0].T for course in (given, real))
+    for name, own, seen in zip(dosed(variables), simulated, real_totals, strict=True):
+        ours, our_parts = _mean(own, courses.survival.event_free[:, -1, 0])
+        theirs, their_parts = _mean(seen, is_followed)
+        z = _z(person, ours - theirs, our_parts - their_parts) * is_followed.any()
+        matters = max(ours, theirs) > DOSE_RATIO * min(ours, theirs)
+        fault = f"total of {name} {LEVELS[int(z < 0)]}"
+        yield _verdict(name, [(abs(z), matters, fault)], len(simulated))._replace(check=USUAL_CARE)
 
 
 def _outcomes(

@@ -13,9 +13,10 @@ from jaxtyping import Float, Int
 
 from cdeite.diagnostics.calibration import Calibration
 from cdeite.diagnostics.checks import Check
+from cdeite.diagnostics.natural_course import USUAL_CARE
 from cdeite.diagnostics.positivity import Positivity, Summary, questions
 from cdeite.diagnostics.relevance import Relevance
-from cdeite.estimators.results import Answer, Queries
+from cdeite.estimators.results import FAILED, Answer, Queries
 from cdeite.heads import Head
 from cdeite.models.data import chunks
 from cdeite.models.ensemble import Ensemble, States
@@ -28,6 +29,7 @@ from irregular_data.decision import Decision, Plans, Treatments, locate
 from irregular_data.errors import DataError
 from irregular_data.neighbours import without_outcomes
 from irregular_data.plan import Plan
+from irregular_data.policy import split
 from irregular_data.scaling import Scaling
 
 CHUNK_EVENTS = 1_000_000  # Cutting histories takes several times their memory, so it is done this many at a time.
@@ -126,6 +128,10 @@ class Fitted:
         void = questions.unanswerable(decision, self.events, times)
         flags = void | questions.doubtful(decision, plans, self.unstated, times)
         scores = {reason: 1.0 - flagged for reason, flagged in flags.items()} | answer.scores
+        for check in (check for check in self.checks if check.check == USUAL_CARE and not check.passed):
+            drug, policies = self.scaling.positions[check.outcome], (split(decision, plan, 0)[1] for plan in plans)
+            is_usual = np.array([[drug in policy.usual for policy in each] for each in policies])
+            scores[check.meaning] = np.where(is_usual.T[..., None], FAILED, 1)
         answer = replace(answer, scores=scores, slips=questions.too_late(decision, plans, times), checks=self.checks)
         return answer.without(reduce(np.logical_or, void.values())[:, 0])
 

@@ -185,10 +185,12 @@ class Answer:
         spread = self._in_units(np.maximum(centre, 0) + 0.5) - self._in_units(np.maximum(centre, 0) - 0.5)
         unsure = np.nan_to_num(1 / (1 + (self._standard_error / (UNSURE * spread)).clip(max=1e6) ** 4))
         scores = {name: score[..., None] for name, score in self.scores.items()} | {"the solve failed": 1.0 - failed}
-        outcomes = np.array(self.decision.cohort.names("outcome"))
+        outcomes = np.array(self.decision.cohort.names("outcome"), object)
         for check in (check for check in self.checks if not check.passed):
-            # An outcome is among the event-free, so a fault in an event touches them all.
-            scores[check.meaning] = np.where(check.outcome in self.events or outcomes == check.outcome, FAILED, 1)
+            if check.outcome in self.events:  # An outcome is among the event-free, so this touches them all.
+                scores[check.meaning] = np.array(FAILED)
+            elif check.outcome in outcomes:
+                scores[check.meaning] = np.where(outcomes == check.outcome, FAILED, 1)
         support, worst = np.ones(mean.shape), np.zeros(mean.shape, np.int64)
         # What the data lack explains more than the model's uncertainty, which is named only when it stands alone.
         for index, score in enumerate(scores.values()):

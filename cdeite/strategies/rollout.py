@@ -129,7 +129,7 @@ class Rollout:
     def given(self) -> list[Treatments]:
         """For each course, the doses that every row got."""
         lanes = self.executor.given()
-        return [lanes.take(np.flatnonzero(self.draw == draw)) for draw in range(self.courses)]
+        return [lanes.take(np.arange(course, len(self.row), self.courses)) for course in range(self.courses)]
 
     def average_course(self) -> Treatments:
         """A fixed schedule for each row: the mean of its draws' doses, at the stops that they all share."""

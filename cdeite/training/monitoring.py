@@ -96,9 +96,7 @@ def _fit_choices(model: Monitoring, bookings: Bookings, shared: list[int], rando
     panels, weights = seen.T.unique(dim=0, return_inverse=True)[1], torch.zeros(rows.shape[1], seen.shape[1])
     for panel in panels.unique():  # Variables that are always measured together share one regression.
         reading = int((own := (panels == panel).nonzero()[:, 0])[0])
-        used = sorted(
-            {*shared, *own_columns(reading)[:2], width, width + 1 + reading}
-        )  # The last two are `at_visit`'s.
+        used = sorted({*shared, *own_columns(reading)[:2], width, width + 1 + reading})  # And the waits.
         used += range(len(model.choosing), len(weights)) if reading >= outcomes else ()
         weights[torch.tensor(used)[:, None], own] = _log_odds(rows[:, used], seen[:, reading], random)[:, None]
     model.choosing[:], model.reflex[:] = weights.tensor_split([len(model.choosing)])

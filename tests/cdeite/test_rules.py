@@ -1,5 +1,7 @@
 """Rules and usual care: what they give, what they equal, and what their forecasts may not depend on."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ import xarray as xr
 import cdeite
 from cdeite import DataError, Plan
 from cdeite.cli.output import writer_for
+from cdeite.diagnostics.natural_course import check_natural_course
 from irregular_data.conditions import parse
 
 DRUG, AFTER = "norepinephrine", [0, 1.5, 4]
@@ -137,6 +140,17 @@ def test_a_rule_is_flagged_only_if_it_gives_its_unsupported_dose(model):
     plans = {limit: Plan.stop().rule("fluid", f"map < {limit}", 50_000) for limit in (0, 999)}
     reasons = model.predict(TEST.cohort, at=8, after=4, plans=plans)["reason"]
     assert reasons.str.contains("fluid").mean(["subject", "after", "outcome"]).values.tolist() == [0, 1]
+
+
+def test_wrong_doses_under_usual_care_flag_only_the_plans_that_leave_that_drug_to_it(model, training_data):
+    cohort, fitted = cdeite.datasets.icu(340).cohort, model.fitted
+    is_fluid = cohort.variable == fitted.scaling.positions["fluid"]
+    data = training_data(replace(cohort, value=np.where(is_fluid, 8, 1) * cohort.value))
+    checks = check_natural_course(fitted.ensemble, replace(data, layout=fitted.ensemble.layout))
+    assert [(one.outcome, one.passed) for one in checks] == [(DRUG, True), ("fluid", False)]
+    plans = {"usual": Plan.usual(), "no fluid": Plan.usual().bolus("fluid", 0), "none": Plan.stop()}
+    reason = replace(fitted, checks=checks).answer(TEST.cohort.subset([0]), 8, 1, plans).prediction(0.9)["reason"]
+    assert (reason == checks[1].meaning).values.ravel().tolist() == [True, False, False]
 
 
 def test_streams_files_and_plots_take_rules(model, forecast, tmp_path):
