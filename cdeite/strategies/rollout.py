@@ -47,6 +47,7 @@ class Start(NamedTuple):
         static = torch.tensor(ensemble.layout.scaling.encode_static(history), dtype=torch.float32)
         measured_now = ~history.is_treatment & (history.time == decision.at[history.owner])
         is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
+        is_visit |= (history.counts == 0) & ~(history.starts < decision.at)  # Doses are ordered as a record starts.
         return cls(ensemble.without_draws(states), static, decision.latest, is_visit)
 
 
@@ -105,9 +106,10 @@ class Rollout:
         moment = Moment(expected, Survival.under(self._hazards(expected), self.now), self.executor.latest.copy())
         answers = map_state(lambda part: part[:, None].repeat(len(after), 1), moment)
         waiting = np.tile(after > 0, (len(lanes), 1))
+        is_due = np.ones(len(lanes), bool)
         for stop in count():
             self._treat(stop, reached(end, self.now) & (stop > 0))
-            self._book(np.flatnonzero(self.is_visit | (stop == 0)))
+            self._book(np.flatnonzero(is_due))
             visit = self.appointments.time * self.unit
             until = np.minimum(np.minimum(self.executor.next_stop(), visit), self.next_usual.min(1)).clip(max=end)
             lane, query = (waiting & reached(after, until[:, None])).nonzero()
@@ -121,7 +123,11 @@ class Rollout:
             else:  # Some courses have far more stops than the others.
                 assign((self.states, moment), active, self._step(active, until[active], take(moment, active)))
             self.now = until
-            self.is_visit = reached(visit, until) & waiting.any(1)
+            is_due = reached(visit, until) & waiting.any(1)
+            # Where real records have no measurements there is no visit, for readings or for usual care to answer.
+            self.is_visit = is_due & bool(self.ensemble.visits.patterns.any())
+            if self.ensemble.chart:
+                self.is_visit &= self.ensemble.chart.is_measured(self.states["chart"])
             self._measure(moment.expected)
         shape = (len(lanes) // self.courses, self.courses)
         return map_state(lambda part: part.reshape(*shape, *part.shape[1:]).swapaxes(0, 1), answers)
@@ -176,8 +182,6 @@ class Rollout:
             own_values[outcome] = drawn.clip(*layout.scaling.limits[:, outcome])
             values[:, outcome] = layout.scaling.scales[outcome].apply(own_values[outcome])
         seen = self.appointments.seen(values) & self.is_visit[:, None]
-        if self.ensemble.chart:
-            seen &= self.ensemble.chart.is_measured(self.states["chart"])[:, None]
         self.readings = np.where(seen, values, np.nan)
         for variable, _, column, level in layout.slots[: layout.readings]:
             if variable in own_values:
