@@ -219,6 +219,11 @@ class Control:
         return torch.repeat_interleave(self.lengths, output_size=self.steps)
 
     @cached_property
+    def knot_lane(self) -> Int[Tensor, " batch+steps"]:
+        """The subject that each of `knots` belongs to."""
+        return torch.cat([torch.arange(len(self), device=self.lane.device), self.lane])
+
+    @cached_property
     def previous(self) -> Int[Tensor, " steps"]:
         """Where each step begins, as a row of the subjects' starts followed by the steps' ends."""
         step = torch.arange(self.steps, device=self.offsets.device)

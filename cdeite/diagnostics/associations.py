@@ -28,7 +28,7 @@ class Observations(NamedTuple):
 
 
 def baseline_at_knots(control: Control, horizon: float) -> Table:
-    lane, inputs = torch.cat([torch.arange(len(control)), control.lane]), pad(control.inputs, (0, 0, len(control), 0))
+    lane, inputs = control.knot_lane, pad(control.inputs, (0, 0, len(control), 0))
     doses = fading_totals(control, control.moves.dense(control.channels), horizon)
     time = control.knots.float().log1p()[:, None]
     return torch.cat([torch.ones_like(time), time, control.static[lane], inputs, doses.log1p()], 1)

@@ -87,7 +87,7 @@ def designs(data: TrainingData, subjects: Positions) -> list[Observations]:
     share, parts = min(MOST_ROWS, MOST_CELLS // width) / len(subjects), []
     for some in chunks(data.cohort.counts[subjects] * width, MOST_CELLS):
         control, own = data.select(subjects[some]), []
-        lane = np.append(np.arange(len(some)), control.lane)
+        lane = control.knot_lane.numpy()
         known = torch.from_numpy(data.persons[subjects[some]][lane]), baseline_at_knots(control, data.horizon)
         summaries = summaries_at_knots(control)
         for knots, targets in (decisions(data.layout, control), *_readings(data.layout, control)):

@@ -39,20 +39,15 @@ def survival(
     dimensions = ("subject", "after") if contrast else DIMENSIONS[:3]
     # Events rest on every outcome's course, so a flag on any of them counts.
     support, reason = weakest(*(answer.weaker if contrast else answer.flags), axis=-1)
-    values = {}
+    values, longest = {}, np.maximum(answer.times if contrast else answer.times[:, None], 1e-300)
     for name in Survival._fields:
         draws = np.moveaxis(answer.extras[name], 3, 0)
         draws = draws[:, :, 0] - draws[:, :, 1] if contrast else draws
         mean, reach = draws[0], answer.reach(draws[1:], level)
-        most = (
-            np.maximum(answer.times if contrast else answer.times[:, None], 1e-300)
-            if name == "event_free_time"
-            else np.array(1.0)
-        )
+        most = longest if name == "event_free_time" else np.array(1.0)
         share, reach = mean / most, reach / most
-        bounds = most * (
-            np.clip([share - reach, share + reach], -1, 1) if contrast else around_probability(share, reach)
-        )
+        ends = np.clip([share - reach, share + reach], -1, 1) if contrast else around_probability(share, reach)
+        bounds = most * ends
         for suffix, table in zip(("", "_lower", "_upper"), (mean, *bounds), strict=True):
             values[name + suffix] = ((*dimensions, "event")[: table.ndim], table)
     flags = {"support": support, "flagged": reason != "", "reason": reason}

@@ -26,7 +26,7 @@ class Instants:
         order = torch.cat([passed[control.offsets[:-1]] + lanes, passed[1:][flows] + control.lane[flows]]).argsort()
         arrival = torch.cat([lanes, len(control) + flows])[order]
         self.control, self.of_step = control, passed[1:] + control.lane
-        self.lane, self.time = torch.cat([lanes, control.lane])[arrival], control.knots[arrival]
+        self.lane, self.time = control.knot_lane[arrival], control.knots[arrival]
         self.is_first = arrival < len(control)
         self.is_last = self.is_first.roll(-1)
         self.inputs = pad(control.inputs, (0, 0, len(control), 0))[arrival]  # Those held on the way here.

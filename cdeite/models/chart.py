@@ -62,7 +62,7 @@ class Chart(nn.Module):
 
     def at_knots(self, state: ChartState | None, control: Control) -> ChartState:
         state = state or ChartState(*(torch.zeros(len(control), size) for size in chart_sizes(self.layout)))
-        duration, lane = control.durations.float()[:, None], torch.cat([torch.arange(len(control)), control.lane])
+        duration, lane = control.durations.float()[:, None], control.knot_lane
         running = carry_forward(control, torch.where(duration > 0, control.inputs, torch.nan), state.running)
         faded = -torch.expm1(-duration / (self.horizon * torch.tensor(MEMORIES)))[:, None]
         pulses = control.moves.dense(control.channels)[:, self.boluses, None].expand(-1, -1, len(MEMORIES))

@@ -147,7 +147,7 @@ class NonlinearStateSpace(SequenceModel):
     ) -> tuple[Float[Tensor, "readings 2"], Belief]:
         """The mean and log scale expected of each reading, and the state at these knots."""
         state, knots = state or self._start(control.static), control.offsets[:0] if knots is None else knots
-        lane = torch.cat([torch.arange(len(control)), control.lane])
+        lane = control.knot_lane
         levels = self.sources.follow(self._kinetics, state.levels, control)
         age = control.knots + (state.age - control.start)[lane]
         expected, moments = self._absorb(
