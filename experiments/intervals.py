@@ -13,13 +13,13 @@ import cdeite
 from cdeite import metrics
 
 
-def study(name: str, subjects: int, seed: int) -> dict[str, float]:
+def study(name: str, subjects: int, seed: int, shares: list[float]) -> dict[str, float]:
     simulate = getattr(cdeite.datasets, name)
     train, test = simulate(subjects, seed=seed), simulate(1000, seed=1000 + seed)
     start = time.perf_counter()
     model = cdeite.GCDE(horizon=train.horizon, seed=seed).fit(train.cohort)
     seconds = time.perf_counter() - start
-    query, first = {"at": test.at, "after": train.horizon * np.array([0.1, 0.25, 0.5, 1])}, {"outcome": [0]}
+    query, first = {"at": test.at, "after": train.horizon * np.array(shares)}, {"outcome": [0]}
     forecast, truth = (
         model.predict(test.cohort, plans=test.plans, **query).isel(first),
         test.predict(**query).isel(first),
@@ -51,9 +51,10 @@ if __name__ == "__main__":
     parser.add_argument("--simulators", nargs="+", default=["icu", "outpatients", "feedback"])
     parser.add_argument("--subjects", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--times", type=float, nargs="+", default=[0.1, 0.25, 0.5, 1], help="as shares of the horizon")
     options = parser.parse_args()
     for name in options.simulators:
-        runs = pd.DataFrame([study(name, options.subjects, seed) for seed in range(options.seeds)])
+        runs = pd.DataFrame([study(name, options.subjects, seed, options.times) for seed in range(options.seeds)])
         print(
             f"\n{name}\n{runs.agg(['mean', 'min', 'max'] if len(runs) > 1 else ['mean']).round(3).to_string()}",
             flush=True,

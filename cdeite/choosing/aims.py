@@ -88,7 +88,7 @@ class Aim:
         outcomes = answer.decision.cohort.names("outcome")
         if self.name in outcomes:
             index = outcomes.index(self.name)
-            mean, _, _, deviations = (part[..., index] for part in answer.forecast)
+            mean, deviations = answer.forecast.mean[..., index], answer.deviations[..., index]
         else:
             is_event = self.name in answer.events
             own = (

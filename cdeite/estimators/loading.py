@@ -72,7 +72,8 @@ def load(path: str | PathLike[str], device: str | torch.device = "cpu") -> Estim
             f"The weights in {str(path)!r} do not fit {method.encoder!r}. Define your own parts as they were when it "
             f"was saved, or fit again. {error}"
         ) from None
-    diagnostics = Calibration(arrays["calibration"]), Positivity.from_arrays(section("support."), scaling, horizon)
+    calibration = Calibration(arrays["calibration"], arrays["shared_error"])
+    diagnostics = calibration, Positivity.from_arrays(section("support."), scaling, horizon)
     history = pd.DataFrame(saved["history"])
     relevance = Relevance(layout, arrays["relevance"]) if "relevance" in arrays else None
     notes = {"unstated": saved["unstated"], "relevance": relevance, "checks": [Check(*one) for one in saved["checks"]]}

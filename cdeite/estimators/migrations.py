@@ -36,7 +36,7 @@ RENAMED_WITH_DECODER = {
 
 
 def migrate(saved: Saved, arrays: Arrays) -> tuple[Saved, Arrays]:
-    version = saved["format"]
+    version, layout = saved["format"], Layout(Scaling.from_dict(saved["scaling"]))
     if version < 2:  # It had one set of widths, whether or not treatment changed.
         arrays["calibration"] = np.stack([arrays["calibration"]] * 2)
     if version < 3:  # It had not learned by when a choice is set, or an outcome first measured.
@@ -44,12 +44,15 @@ def migrate(saved: Saved, arrays: Arrays) -> tuple[Saved, Arrays]:
         arrays["support.measured_by"] = np.full_like(arrays["support.values"][0], np.inf)
         arrays["support.has_baseline"] = np.array([True])
     if version < 4:
-        layout = Layout(Scaling.from_dict(saved["scaling"]))
         saved = _description(saved, layout)
         arrays = _arrays(arrays, layout, has_regression=bool(saved["events"] or saved["likelihoods"]["mapping"]))
     if version < 5:  # Its visits ignored the chart.
         saved["monitoring"] = None
-        arrays = _with_format_5_terms(arrays, Layout(Scaling.from_dict(saved["scaling"])))
+        arrays = _with_format_5_terms(arrays, layout)
+    if version < 6:  # No static feature modified an effect in its regression, and it had not measured shared error.
+        blank, weights = StateRegression(layout, [], {}).weights, arrays["ensemble.regression.weights"]
+        arrays["ensemble.regression.weights"] = np.pad(weights, ((0, len(blank) - len(weights)), (0, 0), (0, 0)))
+        arrays["shared_error"] = np.zeros(layout.outcomes)
     return saved, arrays
 
 
@@ -57,13 +60,9 @@ def _with_format_5_terms(old: Arrays, layout: Layout) -> Arrays:
     """Its regression had no bends in static features and no interactions, and its intervals were Gaussian."""
     arrays = {name: array / KINETIC_PACE if re.search(KINETICS, name) else array for name, array in old.items()}
     arrays |= {"ensemble.credence": old["ensemble.shares"], "ensemble.least_freedom": np.array([np.inf])}
-    blank, (index, weights) = (
-        StateRegression(layout, [], {}),
-        (f"ensemble.regression.{one}" for one in ("index", "weights")),
-    )
-    bends = np.full(len(blank.index) - len(old[index]), len(old[index]))
-    arrays[index], widened = (np.insert(old[name], bends, 0, 0) for name in (index, weights))
-    return arrays | {weights: np.pad(widened, ((0, len(blank.weights) - len(widened)), (0, 0), (0, 0)))}
+    names = [f"ensemble.regression.{one}" for one in ("index", "weights")]
+    bends = np.full(len(StateRegression(layout, [], {}).index) - len(old[names[0]]), len(old[names[0]]))
+    return arrays | {name: np.insert(old[name], bends, 0, 0) for name in names}
 
 
 def _description(old: Saved, layout: Layout) -> Saved:

@@ -30,6 +30,7 @@ from irregular_data.variables import dosed
 
 DIMENSIONS = ("subject", "plan", "after", "outcome")
 UNSURE = 0.5  # The standard error of a mean is a flag beyond this share of the outcome's spread in the cohort.
+ONE_DEVIATION = 0.6827  # The level of a Gaussian interval that is one standard deviation each way.
 FAILED = 0.4  # The support under a failed check. A worse fault in the question itself is named first.
 Table = Float[np.ndarray, "subjects plans after outcomes"]
 Queries = Float[np.ndarray, "*subjects after"]  # Times for all, or a row for each subject, padded with NaN.
@@ -102,7 +103,7 @@ class Answer:
 
     def prediction(self, level: float) -> xr.Dataset:
         self._require_outcomes()
-        reach, intervals = self.reach(self.forecast.deviations, level), []
+        reach, intervals = self.reach(self.deviations, level), []
         for index, likelihood in enumerate(self.ensemble.likelihoods):
             intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
         mean_lower, mean_upper = self._feasible(np.stack(intervals, -1))
@@ -132,6 +133,11 @@ class Answer:
 
     def width(self, level: float) -> Table:
         """A measurement interval's half-width in standard deviations."""
+        return self.calibration.width(level, np.nan_to_num(self.times[:, None]) / self.horizon, self._changed)
+
+    @cached_property
+    def _changed(self) -> Bool[np.ndarray, "subjects plans after"]:
+        """Whether treatment has changed since the decision."""
         decision, until, times = self.decision, np.nanmax(self.after), self.times[:, None]
         first = [decision.first_change(split(decision, plan, until)[0]) for plan in self.plans.values()]
         changed = np.stack(first, 1)[..., None] < times
@@ -139,7 +145,16 @@ class Answer:
             columns = [self.ensemble.layout.scaling.positions[name] for name in self.dosed]
             steady = np.nan_to_num(decision.running[:, None, None, columns]) * times[..., None]
             changed |= ~np.isclose(self.extras["dose"], steady, atol=0).all(-1)
-        return self.calibration.width(level, np.nan_to_num(times) / self.horizon, changed)
+        return changed
+
+    @cached_property
+    def deviations(self) -> Float[np.ndarray, "draws subjects plans after outcomes"]:
+        """The forecast's own, and one for any error that its models share after a change of treatment."""
+        if not self.calibration.shared.any():
+            return self.forecast.deviations
+        _, centre, variance, deviations = self.forecast
+        reach = self.calibration.shared * self.width(ONE_DEVIATION) * np.sqrt(variance) * self._changed[..., None]
+        return np.concatenate([deviations, [(self._in_units(centre + reach) - self._in_units(centre - reach)) / 2]])
 
     @property
     def dosed(self) -> list[str]:
@@ -168,13 +183,13 @@ class Answer:
 
     @cached_property
     def _standard_error(self) -> Table:
-        return np.sqrt(np.square(self.forecast.deviations).sum(0))
+        return np.sqrt(np.square(self.deviations).sum(0))
 
     @property
     def contrast(self) -> tuple[np.ndarray, np.ndarray]:
         """The first plan's means minus the second's, and the deviations of that."""
         self._require_outcomes()
-        mean, deviations = self._mean, self.forecast.deviations
+        mean, deviations = self._mean, self.deviations
         return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
 
     @cached_property

@@ -12,7 +12,7 @@ from cdeite.estimators.fitted import Fitted
 from cdeite.parts import Part, describe
 from irregular_data.archive import write_archive
 
-FORMAT = 5
+FORMAT = 6
 
 
 def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
@@ -34,7 +34,7 @@ def save(estimator: Part, fitted: Fitted, path: str | PathLike[str]) -> None:
         "monitoring": ensemble.monitoring and ensemble.monitoring.shape,
         "care": ensemble.care and ensemble.care.shape,
     }
-    arrays = {"calibration": fitted.calibration.ratios}
+    arrays = {"calibration": fitted.calibration.ratios, "shared_error": fitted.calibration.shared}
     arrays |= {"relevance": fitted.relevance.scores} if fitted.relevance else {}
     arrays |= {f"support.{name}": array for name, array in fitted.positivity.arrays().items()}
     arrays |= {f"ensemble.{name}": tensor.cpu().numpy() for name, tensor in ensemble.state_dict().items()}

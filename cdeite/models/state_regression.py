@@ -37,6 +37,11 @@ def expansions(index: Float[Tensor, "*rows"], exposures: Float[Tensor, "*#rows s
     return torch.cat([bends(index), index[..., None].clamp(-LATEST_LIMIT, LATEST_LIMIT) * exposures], -1)
 
 
+def modifications(static: Float[Tensor, "rows static"], exposures: Float[Tensor, "rows some"]) -> Features:
+    """Each static feature times each exposure: a drug may help men and harm women."""
+    return (static[:, :, None] * exposures[:, None]).flatten(1)
+
+
 class StateRegression(nn.Module):
     """Its parameters are each event's log hazard, and then those of the outcomes that have their own likelihood."""
 
@@ -57,16 +62,17 @@ class StateRegression(nn.Module):
         # The features about treatments, without their squares and with them. The record's age follows each run.
         self.exposures = list(range(count - 2 * sum(rising), count - sum(rising) - 1))
         self.treatments = [*self.exposures, *(column + sum(rising) for column in self.exposures)]
+        self.static = list(range(1 + 4 * readings, 1 + 4 * readings + layout.static))
         count += layout.static
         self.register_buffer("index", torch.zeros(count, self.size))
-        self.register_buffer(
-            "weights", torch.zeros(count + len(KNOTS) + len(self.exposures), 1 + self.draws, self.size)
-        )
+        more = len(KNOTS) + len(self.exposures) * (1 + layout.static)
+        self.register_buffer("weights", torch.zeros(count + more, 1 + self.draws, self.size))
 
     def forward(self, rows: Features) -> Predicted:
-        straight, bent = self.weights.tensor_split([len(self.index)])
         more = expansions(rows @ self.index, rows[:, None, self.exposures])
+        straight, bent, modified = self.weights.tensor_split([len(self.index), len(self.index) + more.shape[2]])
         scores = torch.tensordot(rows, straight, 1) + torch.einsum("ltk,kdt->ldt", more, bent)
+        scores += torch.tensordot(modifications(rows[:, self.static], rows[:, self.exposures]), modified, 1)
         return scores.double().numpy()
 
     def hazards(self, predicted: Predicted) -> Float[np.ndarray, "*rows 1+draws events"]:

@@ -128,6 +128,14 @@ class UsualCare(TreatmentModel):
         ticks = age / self.spacing
         return (np.floor(ticks + 10 * TOLERANCE) + np.ceil(wait / self.spacing) - ticks).round(3) * self.spacing
 
+    def is_open(self, age: Float[np.ndarray, "lanes 1"]) -> Bool[np.ndarray, " lanes"]:
+        """Whether a dose can be given at this age. If doses keep to a grid, a visit that is off it brings none."""
+        return np.asarray(Grid(self.spacing).distance(age[:, 0]) < 10 * TOLERANCE)
+
+    def is_due(self, features: Tensor, age: Float[np.ndarray, "lanes 1"], uniforms: Kinds) -> Marks:
+        """Whether each treatment falls due at this very instant, as it can only at a point of the grid."""
+        return (self.wait(features, 0 * age, uniforms) <= self.spacing) & self.is_open(age)[:, None]
+
     def features(self, state: State, chart: ChartState, static: Tensor) -> Float[Tensor, "lanes _"]:
         """What `decide` and `wait` read, in the order of `PointProcess`."""
         return torch.cat([self.network.latent(state), chart.running, static, chart.latest, chart.age.log1p()], 1)

@@ -202,7 +202,10 @@ class Rollout:
             # What goes on running is known before usual care decides whether to change it.
             executor.give(self.now, np.where(executor.holds, doses, np.nan))
             self.doses, is_due = executor.running.copy(), reached(self.next_usual[:, first:], self.now[:, None])
-            chosen = care.decide(self._known_to(care)[0], self.is_visit, is_due, (whether, which))
+            features, age = self._known_to(care)
+            if not stop:  # No earlier stop has drawn a wait that could end at the decision.
+                is_due = care.is_due(features, age, whether) & ~self.is_visit[:, None]
+            chosen = care.decide(features, self.is_visit & care.is_open(age), is_due, (whether, which))
             doses[:, self.usual] = chosen[:, np.array(self.usual) - first]
         executor.give(self.now, np.where(is_over[:, None], np.nan, doses))
         self.doses = np.where(executor.holds, executor.running, np.where(doses > 0, doses, np.nan))

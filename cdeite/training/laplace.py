@@ -1,6 +1,6 @@
 """A generalised linear model of any likelihood, with a Gaussian prior whose width the data choose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -26,11 +26,12 @@ def regress(
     random: np.random.Generator,
     loose: Sequence[int] = (),
     least: float = PRECISIONS[0],
+    apart: Iterable[int] = (),
 ) -> Float[Tensor, "features 1+draws size"]:
     """The posterior mode, then draws from Laplace's approximation. The first feature is the constant.
 
     The features in `loose` keep a wide prior. Many idle features would narrow it, and so shrink their effects.
-    `least` is the lowest precision that the data may choose for the others.
+    `least` is the lowest precision that the data may choose for the others, and they choose one apart for `apart`.
     """
     usable = features.isfinite().all(1)
     features, values = features[usable].double(), values[usable].double()
@@ -42,7 +43,7 @@ def regress(
     loosest = PRECISIONS[0] / values.var(0, correction=0).min().clamp(min=1).item()
     precision = torch.full_like(centre, PRECISIONS[1] * loosest)
     precision[:, 0], precision[:, list(loose)] = FLAT * loosest, LOOSE * loosest
-    shrunk = [column for column in range(1, features.shape[1]) if column not in loose]
+    groups = [sorted({*range(1, features.shape[1])} - {*loose, *apart}), list(apart)]
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
         centre[:, :1], _, settled = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
         if settled:
@@ -54,9 +55,10 @@ def regress(
             break
         # MacKay's update, towards the precision under which the data are most likely.
         variance = torch.zeros_like(weights).masked_scatter(free, covariance.diag())
-        determined = (1 - precision * variance)[:, shrunk].sum(1, keepdim=True)
-        power = weights[:, shrunk].square().sum(1, keepdim=True) + 1e-12
-        precision[:, shrunk] = (determined / power).clamp(loosest * least / PRECISIONS[0], PRECISIONS[1])
+        for shrunk in groups:
+            determined = (1 - precision * variance)[:, shrunk].sum(1, keepdim=True)
+            power = weights[:, shrunk].square().sum(1, keepdim=True) + 1e-12
+            precision[:, shrunk] = (determined / power).clamp(loosest * least / PRECISIONS[0], PRECISIONS[1])
     noise = torch.from_numpy(random.normal(size=(len(covariance), POSTERIOR_DRAWS // 2)))
     draws = weights[..., None].repeat(1, 1, 1 + POSTERIOR_DRAWS)
     draws[free] += torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)

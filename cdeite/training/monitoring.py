@@ -26,7 +26,7 @@ from cdeite.models.monitoring import (
 from cdeite.models.state import take
 from cdeite.models.state_regression import Features, bends
 from cdeite.training.laplace import regress
-from cdeite.training.state_regression import straight_index
+from cdeite.training.state_regression import as_index
 from solvers.control import Control
 
 BINS, MOST_ROWS, MOST_CELLS = 6, 4000, 5_000_000
@@ -85,7 +85,7 @@ def _fit_timing(
 ) -> None:
     some, likelihood = random.permutation(len(rows))[:MOST_ROWS], Ordinal(range(len(model.gaps)))
     rows, level = rows[some], level[some]
-    model.index[used] = straight_index(rows[:, used], level, likelihood, random, least=SHARP)
+    model.index[used] = as_index(regress(rows[:, used], level, likelihood, random, least=SHARP)[:, 0], rows[:, used])
     table, used = torch.cat([rows, bends(rows @ model.index)], 1), [*used, *range(rows.shape[1], len(model.timing))]
     model.timing[used] = regress(table[:, used], level, likelihood, random, least=SHARP)[:, 0].float()
 

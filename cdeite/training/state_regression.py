@@ -15,8 +15,8 @@ from cdeite.likelihoods.event_times import event_intervals, expected_share
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import beginning, states_before
-from cdeite.models.state_regression import Features, StateRegression, expansions, features
-from cdeite.training.laplace import PRECISIONS, regress
+from cdeite.models.state_regression import Features, StateRegression, expansions, features, modifications
+from cdeite.training.laplace import regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
 from irregular_data.errors import DataError
@@ -25,6 +25,8 @@ from solvers.control import Control
 
 PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
 EM_ROUNDS = 3
+MOST_MODIFICATIONS = 64  # Products of a static feature and an exposure that one regression takes.
+SURE = 3.5  # The z-score of one that is beyond doubt.
 ARTEFACT = 10  # Times the 99th percentile of an amount's positive values.
 
 
@@ -68,23 +70,38 @@ def _fit(
     values: Tensor,
     random: np.random.Generator,
 ) -> None:
-    """A straight fit, and then one that may bend along its index. Neither shrinks the treatments' effects."""
-    index = straight_index(table, values, likelihood, random, model.treatments)
-    table = torch.cat([table, expansions(table @ index, table[:, model.exposures])], 1)
-    model.index[:, columns] = index[:, None]
-    model.weights[..., columns] = regress(table, values, likelihood, random, model.treatments)
+    """A straight fit, and then one that may bend along its index, and in which static features may modify effects.
+
+    Neither shrinks the treatments' effects, nor the second a modification that is beyond doubt.
+    """
+    straight = regress(table, values, likelihood, random, model.treatments)[:, 0]
+    static, exposures = table[:, model.static], table[:, model.exposures]
+    centred = modifications(static - static.nanmean(0), exposures - exposures.nanmean(0))
+    z = _score_tests(centred, table.double() @ straight, values, likelihood)
+    (z, kept), index = z.topk(min(len(z), MOST_MODIFICATIONS)), as_index(straight, table, model.treatments)
+    table = torch.cat([table, expansions(table @ index, exposures)], 1)
+    used, own = torch.cat([torch.arange(table.shape[1]), table.shape[1] + kept]), table.shape[1] + np.arange(len(kept))
+    table, is_sure = torch.cat([table, modifications(static, exposures)[:, kept]], 1), z.numpy() > SURE
+    weights = regress(table, values, likelihood, random, [*model.treatments, *own[is_sure]], apart=own[~is_sure])
+    model.index[:, columns], model.weights[..., columns] = index[:, None], 0
+    model.weights[used, :, columns] = weights.float()
 
 
-def straight_index(
-    table: Features,
-    values: Tensor,
-    likelihood: Likelihood,
-    random: np.random.Generator,
-    treatments: Sequence[int] = (),
-    least: float = PRECISIONS[0],
+def _score_tests(
+    columns: Features, scores: Float[Tensor, "rows size"], values: Tensor, likelihood: Likelihood
+) -> Float[Tensor, " features"]:
+    """The size of each column's z-score, for improving a fit's first parameter."""
+    with torch.enable_grad():
+        (slopes,) = torch.autograd.grad(likelihood.log_prob(scores.requires_grad_(), values.double()).nansum(), scores)
+    terms = (slopes[:, :1].float() * columns).nan_to_num()
+    return terms.sum(0).abs() / (terms.norm(dim=0) + 1e-9)
+
+
+def as_index(
+    weights: Float[Tensor, "features size"], table: Features, treatments: Sequence[int] = ()
 ) -> Float[Tensor, " features"]:
     """The weights of a regression's first parameter, but for those of the treatments. Its scores are centred."""
-    index = regress(table, values, likelihood, random, treatments, least)[:, 0, 0].float()
+    index = weights[:, 0].float().clone()
     index[list(treatments)] = 0
     scores = (table @ index)[table.isfinite().all(1)]
     index[0] -= scores.mean()

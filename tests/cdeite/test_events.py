@@ -148,3 +148,17 @@ def test_deaths_in_states_that_nobody_else_reached_leave_the_hazard_finite():
     cohort = cdeite.read_events(table, outcomes=["y"], treatments={}, time_unit="hour", follow_up=follow_up)
     model = cdeite.GCDE(horizon=2, epochs=1, networks=2, linear=False).fit(cohort)
     assert np.isfinite(model.survival(cohort, at=4, after=2)["incidence"]).all()
+
+
+def test_a_drug_may_help_men_and_harm_women():
+    random, ids = np.random.default_rng(0), np.arange(1500)
+    male, drug = random.random((2, len(ids))) < 0.5
+    ratio = np.where(male, 0.3, 2)
+    death = random.exponential(1 / (0.1 * ratio**drug))
+    ends = pd.DataFrame({"subject": ids, "stop": death.clip(max=5), "reason": np.where(death < 5, "death", None)})
+    rows = pd.DataFrame({"subject": ids, "time": 0, "male": 1.0 * male, "drug": 1.0 * drug})
+    options = {"outcomes": [], "treatments": {"drug": "rate"}, "static": ["male"], "time_unit": "year"}
+    cohort = cdeite.read_visits(rows, follow_up=ends, **options)
+    model = cdeite.GCDE(**QUICK).fit(cohort)
+    effect = model.survival_effect(cohort.subset(ids[:6]), Plan().rate("drug", 1), versus=Plan.stop(), at=0, after=5)
+    np.testing.assert_allclose(effect["incidence"].squeeze(), np.exp(-0.5) - np.exp(-0.5 * ratio[:6]), atol=0.06)

@@ -78,3 +78,24 @@ def test_an_interval_from_a_few_equal_draws_is_students():
         assert half_width(np.ones((draws, 1)), 0.9, 2) == pytest.approx(stats.t.ppf(0.95, draws) * draws**0.5, 1e-4)
     assert half_width(np.zeros((3, 1)), 0.95, 2, known=4) == pytest.approx(2 * stats.norm.ppf(0.975))
     assert half_width(np.zeros((3, 1)), 0.95, 2) == 0
+
+
+@pytest.fixture(scope="module")
+def one_decision():
+    world = cdeite.datasets.cardiovascular(300)
+    return world, cdeite.GCDE(horizon=10, epochs=3, networks=2, linear=False, usual_care=True).fit(world.cohort)
+
+
+def test_usual_care_gives_a_dose_only_at_the_time_when_real_care_does(one_decision):
+    world, model = one_decision
+    some, ask = world.cohort.subset(range(20)), {"after": 10, "plans": cdeite.Plan.usual()}
+    assert model.predict(some, at=15, **ask)["dose"].mean() == pytest.approx(0.5, abs=0.2)
+    assert model.predict(some, at=2, **ask)["dose"].max() == 0
+
+
+def test_an_error_that_the_members_share_widens_the_intervals_of_effects(one_decision, model):
+    world, shared = one_decision
+    ask = {"plan": world.plans["treat"], "versus": world.plans["none"], "at": 15, "after": 6}
+    effect, truth = shared.effect(world.cohort, **ask), world.effect(**ask)["mean"]
+    assert ((effect["lower"] <= truth) & (truth <= effect["upper"])).mean() > 0.75
+    assert not model.fitted.calibration.shared.any()
