@@ -8,7 +8,7 @@ from irregular_data.errors import require_known
 
 Role = Literal["outcome", "covariate", "treatment"]
 
-TREATMENT_KINDS = ("bolus", "rate", "choice")
+TREATMENT_KINDS = ("bolus", "rate", "level", "choice")
 # "auto" leaves the choice to the model. "continuous" is a Gaussian as it is, and "positive" one in logs.
 OUTCOME_KINDS = ("auto", "continuous", "positive", "binary", "count", "ordinal")
 SIGNS = ("", ">", "<")  # What precedes a value, by its entry in `Cohort.censored`.
@@ -38,9 +38,14 @@ class Variable:
         return cls(**fields)
 
     @property
+    def is_rate(self) -> bool:
+        """Whether it runs at an amount. A level is a rate that may be negative."""
+        return self.kind in ("rate", "level")
+
+    @property
     def holds(self) -> bool:
         """Whether a row stays in force until the next."""
-        return self.kind in ("rate", "choice")
+        return self.is_rate or self.kind == "choice"
 
     def code(self, label: str, pooled: bool = False) -> int:
         """A category's position. If `pooled`, any unknown one joins the pool of rare ones, where there is one."""
@@ -52,4 +57,4 @@ class Variable:
 
 def dosed(variables: Sequence[Variable]) -> dict[str, str]:
     """The treatments that have amounts, and their kinds."""
-    return {variable.name: variable.kind for variable in variables if variable.kind in ("rate", "bolus")}
+    return {variable.name: variable.kind for variable in variables if variable.is_rate or variable.kind == "bolus"}
