@@ -82,7 +82,7 @@ def test_an_interval_from_a_few_equal_draws_is_students():
 
 @pytest.fixture(scope="module")
 def one_decision():
-    world = cdeite.datasets.cardiovascular(300)
+    world = cdeite.datasets.cardiovascular(500)
     return world, cdeite.GCDE(horizon=10, epochs=3, networks=2, linear=False, usual_care=True).fit(world.cohort)
 
 
