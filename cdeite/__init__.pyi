@@ -39,6 +39,7 @@ from .records import (
     read_mimic as read_mimic,
     read_nonmem as read_nonmem,
     read_omop as read_omop,
+    read_periods as read_periods,
     read_visits as read_visits,
     read_xarray as read_xarray,
 )

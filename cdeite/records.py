@@ -10,6 +10,7 @@ from irregular_data.readers import (
     read_mimic,
     read_nonmem,
     read_omop,
+    read_periods,
     read_visits,
     read_xarray,
 )

@@ -13,6 +13,8 @@ from irregular_data.errors import DataError, require_known
 
 SECONDS = {"second": 1.0, "minute": 60.0, "hour": 3600.0, "day": 86400.0, "week": 604800.0}
 SECONDS |= {"month": 2629800.0, "year": 31557600.0}  # A year has 365.25 days, and twelve equal months.
+STEP = "step"  # A unit of no stated length, which converts to no other. Dates have one, so their step is a day.
+SECONDS[STEP] = SECONDS["day"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Clock:
 
     def __post_init__(self) -> None:
         require_known("time_unit", self.unit, SECONDS)
+        if self.dated and self.unit == STEP:
+            object.__setattr__(self, "unit", "day")
 
     def from_microseconds(self, microseconds: Any) -> Any:
         """The one conversion for rows and queries alike, so that equal timestamps stay equal."""
@@ -63,6 +67,8 @@ class Clock:
     def duration(self, value: Any, what: str) -> float:
         """A number of this clock's units, or a timedelta, as a number."""
         if isinstance(value, datetime.timedelta | np.timedelta64):
+            if self.unit == STEP:
+                raise DataError(f"{what}={value!r} needs a unit, and a step has none. Give a number, or a time_unit.")
             value = pd.Timedelta(value) / pd.Timedelta(seconds=SECONDS[self.unit])
         if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
             raise DataError(f"{what}={value!r} must be a number of {self.unit}s, or a timedelta, of at least 0.")

@@ -42,6 +42,7 @@ class CohortData:
     person: NDArray[Any] | None = None  # Who each subject is an episode of.
     audit: dict[str, int] = field(default_factory=dict)  # Rows merged or left out on reading, counted by cause.
     # What a stream needs to merge further rows alike: `ties`, `max_hold`, and the rates whose rows had `ends`.
+    # A table of periods adds the length of its `period`, and the reasons that are `events`.
     rules: dict[str, Any] = field(default_factory=dict)
     graph: Graph | None = None  # Who affects whom.
     # int8: -1 where the true value is at or below `value`, 1 at or above, 0 exact. None if every event is exact.

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 from irregular_data.alignment import renamed, renumbered
 from irregular_data.bounds import OPEN, evident_bounds
-from irregular_data.clock import SECONDS
+from irregular_data.clock import SECONDS, STEP
 from irregular_data.cohort import Cohort
 from irregular_data.errors import DataError
 from irregular_data.first_rows import as_in_training
@@ -186,6 +186,11 @@ class Scaling:
 
     def convert(self, duration: float, time_unit: str) -> float:
         """A duration in the training cohort's unit, in this one."""
+        if (time_unit == STEP) != (self.time_unit == STEP):
+            raise DataError(
+                f"The model counts {self.time_unit}s and this cohort {time_unit}s, and a step has no stated length. "
+                f"Read the cohort with time_unit={self.time_unit!r}."
+            )
         return duration * (SECONDS[self.time_unit] / SECONDS[time_unit])  # Exact when the units are the same.
 
     def per_model_time(self, time_unit: str) -> float:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Each section's keys. None leaves them to the function that the section is for.
 SECTIONS = {"data": None, "model": None, "forecast": ("at", "after", "level"), "plans": None}
-READERS = {name: f"read_{name}" for name in ("events", "visits", "nonmem", "mimic", "meds", "omop")}
+READERS = {name: f"read_{name}" for name in ("events", "visits", "periods", "nonmem", "mimic", "meds", "omop")}
 READERS["cohort"] = "load_cohort"
 BASES = ("continue", "stop", "observed", "usual")
 ORDERS = ("rate", "bolus", "choice", "rule")
@@ -67,7 +67,7 @@ class SettingsFile:
         with _inside(self.path, "data"):
             require_known("reader", name := options.pop("reader", "events"), list(READERS))
             _require_arguments(reader := getattr(cdeite, READERS[name]), options, skip=1)
-        if len(sources) > 1 and name not in ("events", "visits"):
+        if len(sources) > 1 and name not in ("events", "visits", "periods"):
             raise DataError(f"The {name} reader takes one path, but got {len(sources)}.")
         return reader(list(sources) if len(sources) > 1 else sources[0], **options)
 

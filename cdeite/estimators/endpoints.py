@@ -19,7 +19,8 @@ RESERVED = ("event_free", "event_free_time")
 def choose_events(cohort: Cohort, named: Sequence[str] | None, can_model: bool) -> tuple[list[str], list[str]]:
     """The reasons for ending follow-up that are events, and those taken for censoring without the user's word."""
     reasons = sorted(set(cohort.reasons[pd.notna(cohort.reasons)]))
-    events = [event for event in EVENTS if can_model and matches(event, reasons)] if named is None else list(named)
+    usual = cohort.rules.get("events", EVENTS)
+    events = [event for event in usual if can_model and matches(event, reasons)] if named is None else list(named)
     if len(set(map(key, events))) < len(events):
         raise DataError(f"events={events} names one reason twice, letter case and spaces aside. Keep one spelling.")
     ending = endings(cohort, events)

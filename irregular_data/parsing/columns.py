@@ -124,7 +124,7 @@ def record_columns(wanted: Wanted, options: Options, **roles: str | None) -> Wan
         bare = "" if wanted.others else "?"  # At a visit, a bare duration is usually the disease's.
         meanings += [one._replace(names=f"{own}{bare}{one.names}") for one in (DURATION, MEANINGS["end"])]
     elif not wanted.others or options.covariates is not None:  # Nothing runs, and no end would become a covariate.
-        meanings.remove(MEANINGS["end"])
+        meanings = [one for one in meanings if one is not MEANINGS["end"]]
     return replace(
         wanted,
         somewhere=named | dict(wanted.somewhere),

@@ -6,6 +6,7 @@ from irregular_data.readers.meds import read_meds
 from irregular_data.readers.mimic import read_mimic
 from irregular_data.readers.nonmem import read_nonmem
 from irregular_data.readers.omop import read_omop
+from irregular_data.readers.periods import read_periods
 from irregular_data.readers.saved import load_cohort
 from irregular_data.readers.visits import read_visits
 
@@ -16,6 +17,7 @@ __all__ = [
     "read_mimic",
     "read_nonmem",
     "read_omop",
+    "read_periods",
     "read_visits",
     "read_xarray",
 ]

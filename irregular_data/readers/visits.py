@@ -92,14 +92,14 @@ def read_visits(
     wanted = Wanted({"subject": subject}, somewhere={"time": time} | declared, others=True, units=True)
     wanted = record_columns(wanted, chosen, end=end, reported=reported, person=person)
     parser = TableParser(chosen, subject)
-    cohort = assemble(_melted(tables(source, wanted, chosen), parser), parser)
+    cohort = assemble(melted(tables(source, wanted, chosen), parser), parser)
     parser.catalogue.refuse_stray_rows()
     if ties is None:
         _refuse_final_outcomes(cohort, parser.source)
     return cohort
 
 
-def _melted(visits: Iterable[Table], parser: TableParser) -> Iterator[Table]:
+def melted(visits: Iterable[Table], parser: TableParser) -> Iterator[Table]:
     """A table of events for each column whose name starts with "="."""
     options, count = parser.options, 0
     for table in visits:
@@ -155,6 +155,6 @@ def _refuse_final_outcomes(cohort: Cohort, source: str) -> None:
                 f"{cohort.clock.labels(visits.time[event])}. It occurs only on last rows, beside a treatment, so it "
                 "may follow that treatment, but would be read as coming before it. If it follows, give it in a second "
                 "table whose time is the period's end, t + 1. If it is an event, you can instead drop it, name another "
-                "outcome, and give follow_up= a table of subject, stop = t + 1 and reason. If it does come first, give "
-                "ties='measurements_first'."
+                "outcome, and give follow_up= a table of subject, stop = t + 1 and reason. For even periods, "
+                "read_periods does both. If it does come first, give ties='measurements_first'."
             )

@@ -12,11 +12,13 @@ from irregular_data.parsing.options import FILE_OPTIONS, Options
 
 ROLES = {"outcomes", "treatments", "time_unit", "covariates"}  # A format may have its own defaults for these.
 SHARED = {field.name for field in fields(Options)}
+FIXED = {readers.read_periods: {"follow_up", "ties", "repeats", "date_only"}}  # The layout of the table settles these.
 READERS = [getattr(readers, name) for name in readers.__all__ if name.startswith("read_")]
 
 
 @pytest.mark.parametrize(
-    ("function", "options"), [*((reader, SHARED) for reader in READERS), (Cohort.with_graph, set(FILE_OPTIONS))]
+    ("function", "options"),
+    [*((reader, SHARED - FIXED.get(reader, set())) for reader in READERS), (Cohort.with_graph, set(FILE_OPTIONS))],
 )
 def test_a_signature_has_each_option_and_no_default_of_its_own(function, options):
     parameters = inspect.signature(function).parameters
@@ -29,4 +31,4 @@ def test_a_signature_has_each_option_and_no_default_of_its_own(function, options
 def test_a_misspelt_option_lists_every_valid_one(reader):
     with pytest.raises(DataError, match="Did you mean 'max_hold'") as error:
         reader("records", maxhold=4)
-    assert [name for name in SHARED if repr(name) not in str(error.value)] == []
+    assert [name for name in SHARED - FIXED.get(reader, set()) if repr(name) not in str(error.value)] == []
