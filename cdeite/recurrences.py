@@ -12,6 +12,12 @@ LATEST_LIMIT = 5.0  # In standard units. A last value is clipped to it, so that 
 Knots = Float[Tensor, "knots columns"]
 
 
+def signed_log1p(amounts: Tensor) -> Tensor:
+    """log(1 + x), mirrored below 0 for a level. Its slope at 0 is 1, which `abs` would make 0."""
+    sign = 1 - 2 * (amounts < 0)
+    return sign * (sign * amounts).log1p()
+
+
 def recur(
     control: Control,
     start: Float[Tensor, "batch columns"],

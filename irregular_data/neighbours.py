@@ -92,6 +92,8 @@ class Neighbours:
             owner, time, _, value = (array[rows.variable == index] for array in rows)
             if variable.aggregates == "outcome":
                 value = (part * value).clip(0, LIMIT)
+            elif self.own.variables[index].kind == "level":
+                value = (part * value).clip(min=0)
             elif self.own.variables[index].categories:
                 value = 1.0 * (value == part)
             sent.append(Rows(owner, time, np.full(len(owner), column), value))
@@ -106,6 +108,8 @@ class Neighbours:
         for index, one in enumerate(self.own.variables):
             if one.role == "outcome":
                 parts = {" above the usual": 1, " below the usual": -1}
+            elif one.kind == "level":
+                parts = {" above 0": 1, " below 0": -1}
             elif one.role == "treatment":
                 parts = {f" = {name}": code for code, name in enumerate(one.categories)} or {"": 0}
             else:

@@ -15,7 +15,7 @@ from solvers.schedule import DTYPES, Events, Kind, step_through
 
 PIECES = {"rectilinear": 0, "linear": 1, "hermite": 8}  # Straight pieces between two measurements.
 NUMBER, CATEGORY, BOLUS, RATE, CHOICE = range(5)
-FORMS = {"category": CATEGORY, "bolus": BOLUS, "rate": RATE, "choice": CHOICE}
+FORMS = {"category": CATEGORY, "bolus": BOLUS, "rate": RATE, "level": RATE, "choice": CHOICE}
 
 
 def cohort_control(cohort: CohortData, interpolation: str, at: Any) -> Control:

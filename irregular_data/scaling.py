@@ -78,7 +78,7 @@ class Scale:
     @classmethod
     def of_doses(cls, values: np.ndarray) -> Scale:
         """Zero stays zero, and a typical dose is about 1."""
-        given = values[values > 0]
+        given = abs(values[values != 0])
         if not len(given):
             return cls()
         return cls(spread=float(np.sqrt(np.mean(np.minimum(given, np.quantile(given, 0.98)) ** 2))))
@@ -233,7 +233,7 @@ def _scale(
     if variable.categories or variable.kind == "binary":
         return Scale()
     if variable.role == "treatment":
-        scale, owner = Scale.of_doses(values), owner[values > 0]
+        scale, owner = Scale.of_doses(values), owner[values != 0]
     elif sides.any():  # A limit is no level.
         scale = Scale.of_measurements(values, owner, variable.kind)
         scale = replace(scale, floor=scale.floor / UNSEEN if -1 in sides else scale.floor)

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from irregular_data.archive import read_archive, write_archive
-from irregular_data.clock import Clock
+from irregular_data.clock import STEP, Clock
 from irregular_data.cohort_data import CohortData, Data
 from irregular_data.errors import DataError
 from irregular_data.graph import Graph
 from irregular_data.variables import Variable
 
-KEY, VERSION = "cdeite.cohort", 3
-UNCENSORED = 2  # The format of a cohort with no censored value, which older releases can then still open.
+KEY, VERSION = "cdeite.cohort", 4
 EVENTS = ("time", "variable", "value", "reported", "censored")
 ARRAYS = ("subjects", "offsets", "last", "person", *EVENTS)
 
@@ -34,7 +33,7 @@ def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
     if cohort.graph is not None:
         arrays |= {f"graph/{name}": column for name, column in cohort.graph._asdict().items()}
     header = {
-        "version": UNCENSORED if cohort.censored is None else VERSION,
+        "version": _format(cohort),
         "variables": [asdict(variable) for variable in cohort.variables],
         "clock": asdict(cohort.clock),
         "static": categories,
@@ -44,6 +43,13 @@ def save_cohort(cohort: CohortData, path: str | os.PathLike[str]) -> None:
     }
     numbers = {name: array for name, array in arrays.items() if array.dtype != object}
     write_archive(path, numbers, {KEY: json.dumps(header)})
+
+
+def _format(cohort: CohortData) -> int:
+    """The oldest that holds this cohort, so that older releases can open it if they can understand it."""
+    if cohort.time_unit == STEP or "events" in cohort.rules or any(one.kind == "level" for one in cohort.variables):
+        return 4
+    return 2 if cohort.censored is None else 3
 
 
 def open_cohort(kind: type[Data], path: str | os.PathLike[str], mapped: bool) -> Data:

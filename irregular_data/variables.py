@@ -8,7 +8,8 @@ from irregular_data.errors import require_known
 
 Role = Literal["outcome", "covariate", "treatment"]
 
-TREATMENT_KINDS = ("bolus", "rate", "level", "choice")
+RATES = ("rate", "level")
+TREATMENT_KINDS = ("bolus", *RATES, "choice")
 # "auto" leaves the choice to the model. "continuous" is a Gaussian as it is, and "positive" one in logs.
 OUTCOME_KINDS = ("auto", "continuous", "positive", "binary", "count", "ordinal")
 SIGNS = ("", ">", "<")  # What precedes a value, by its entry in `Cohort.censored`.
@@ -40,7 +41,7 @@ class Variable:
     @property
     def is_rate(self) -> bool:
         """Whether it runs at an amount. A level is a rate that may be negative."""
-        return self.kind in ("rate", "level")
+        return self.kind in RATES
 
     @property
     def holds(self) -> bool:

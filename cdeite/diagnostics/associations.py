@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cdeite.models.chart import MEMORIES
-from cdeite.recurrences import LATEST_LIMIT, carry_forward, recur
+from cdeite.recurrences import LATEST_LIMIT, carry_forward, recur, signed_log1p
 from solvers.control import Control
 
 SUMMARIES = 4  # Of each reading: its last value, that value's size, a fading mean, and the value if it is new.
@@ -31,7 +31,7 @@ def baseline_at_knots(control: Control, horizon: float) -> Table:
     lane, inputs = control.knot_lane, pad(control.inputs, (0, 0, len(control), 0))
     doses = fading_totals(control, control.moves.dense(control.channels), horizon)
     time = control.knots.float().log1p()[:, None]
-    return torch.cat([torch.ones_like(time), time, control.static[lane], inputs, doses.log1p()], 1)
+    return torch.cat([torch.ones_like(time), time, control.static[lane], inputs, signed_log1p(doses)], 1)
 
 
 def fading_totals(control: Control, amounts: Float[Tensor, "steps columns"], horizon: float) -> Table:

@@ -130,8 +130,8 @@ def learnable(cohort: Cohort, horizon: float, known_in_advance: Sequence[str]) -
 
 def _require_learnable(cohort: Cohort) -> None:
     occurs = np.zeros(len(cohort.variables), bool)
-    is_dose = np.array([variable.kind in ("bolus", "rate") for variable in cohort.variables])
-    occurs[cohort.variable[~is_dose[cohort.variable] | (cohort.value > 0)]] = True
+    is_dose = np.array([variable.is_rate or variable.kind == "bolus" for variable in cohort.variables])
+    occurs[cohort.variable[~is_dose[cohort.variable] | (cohort.value != 0)]] = True
     for variable, present in zip(cohort.variables, occurs, strict=True):
         if variable.role != "covariate" and not present:
             found = [other.name for other, there in zip(cohort.variables, occurs, strict=True) if there]

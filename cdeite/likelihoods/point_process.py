@@ -61,7 +61,7 @@ def _edges(marks: np.ndarray, most: int) -> np.ndarray:
     """A bin for each value if there are few. Otherwise one for zero, which is an order to stop, and quantiles."""
     values = np.unique(marks)
     if len(values) > most:
-        quantiles = np.quantile(marks[marks > 0], np.arange(1, BINS + 1) / BINS, method="inverted_cdf")
+        quantiles = np.quantile(marks[marks != 0], np.arange(1, BINS + 1) / BINS, method="inverted_cdf")
         values = np.unique(np.append(values[values == 0], quantiles))
     return values[:-1]
 

@@ -32,6 +32,13 @@ def chart_sizes(layout: Layout) -> tuple[int, ...]:
     return layout.readings, layout.inputs, layout.count(Kind.DOSE, Kind.INPUT) * len(MEMORIES), 1
 
 
+def chart_levels(layout: Layout) -> Bool[Tensor, " amounts"]:
+    """Which columns of `running`, `doses` and `age`, side by side, belong to a treatment that may be negative."""
+    held = [layout.scaling.variables[slot.variable].kind == "level" for slot in layout.slots if slot.kind == Kind.INPUT]
+    sources = [False] * layout.count(Kind.DOSE) + held
+    return torch.tensor([*held, *(source for source in sources for _ in MEMORIES), False])
+
+
 def assays_of(readings: Sparse) -> Assays:
     """Where limits vary, the one that lets most be told."""
     found = []

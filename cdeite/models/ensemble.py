@@ -17,7 +17,7 @@ from cdeite.models.chart import Chart
 from cdeite.models.forecast import Forecast, Future, mixture_moments
 from cdeite.models.monitoring import Monitoring
 from cdeite.models.state import State
-from cdeite.models.state_regression import Predicted, StateRegression, features
+from cdeite.models.state_regression import Predicted, StateRegression
 from cdeite.models.state_space import LinearStateSpace
 from cdeite.models.treatment import UsualCare
 from solvers.control import Control
@@ -116,7 +116,7 @@ class Ensemble(nn.Module):
         centre, variance = mixture_moments(shares[:, None], mean.numpy(), variances)
         if not self.regression.size:
             return Expected(centre, variance, np.zeros((len(centre), 1, 0)))
-        return Expected(centre, variance, self.regression(features(states["chart"], centre, static)))
+        return Expected(centre, variance, self.regression(self.regression.features(states["chart"], centre, static)))
 
     @torch.no_grad()
     def predictions_by_family(self, control: Control) -> Float[Tensor, "families readings 2"]:

@@ -28,9 +28,10 @@ class Kinetics(NamedTuple):
     steepness: Rows  # Hill's exponent.
 
     def saturate(self, level: Rows) -> Rows:
-        # The offset keeps the slope at zero finite.
-        raised = level * torch.exp((self.steepness - 1) * torch.log(level + 0.05))
-        return raised / (1 + self.first_saturation * raised)
+        # The offset keeps the slope at zero finite. Below zero, where a treatment of the kind "level" may take it,
+        # the curve is its own mirror image.
+        raised = level * torch.exp((self.steepness - 1) * torch.log(level.abs() + 0.05))
+        return raised / (1 + self.first_saturation * raised.abs())
 
 
 class Levels(NamedTuple):
@@ -39,7 +40,7 @@ class Levels(NamedTuple):
 
     def exposures(self, kinetics: Kinetics) -> Float[Tensor, "rows sources 2*chains"]:
         return torch.cat(
-            [kinetics.saturate(self.first), self.second / (1 + kinetics.second_saturation * self.second)], 2
+            [kinetics.saturate(self.first), self.second / (1 + kinetics.second_saturation * self.second.abs())], 2
         )
 
 

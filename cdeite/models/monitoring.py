@@ -12,7 +12,7 @@ from cdeite.likelihoods import Ordinal
 from cdeite.models.chart import ChartState, chart_sizes
 from cdeite.models.state import take
 from cdeite.models.state_regression import KNOTS, Features, bends
-from cdeite.recurrences import recur
+from cdeite.recurrences import recur, signed_log1p
 from irregular_data.layout import Layout
 from solvers.control import Control
 
@@ -96,7 +96,7 @@ def attendance_at_knots(layout: Layout, state: Attendance | None, control: Contr
 def after_visit(chart: ChartState, attendance: Attendance, static: Tensor) -> Features:
     """What the next visit is booked from."""
     own = torch.stack([chart.latest, chart.latest.abs(), attendance.since.float().log1p()], 2).flatten(1)
-    rising = torch.cat([chart.running, chart.doses, chart.age, attendance.pace], 1).log1p()
+    rising = signed_log1p(torch.cat([chart.running, chart.doses, chart.age, attendance.pace], 1))
     return torch.cat([torch.ones_like(chart.age), own, static, rising], 1)
 
 

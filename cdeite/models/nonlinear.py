@@ -21,6 +21,7 @@ from cdeite.models.data import Positions, TrainingData
 from cdeite.models.forecast import Forecast, Future
 from cdeite.models.kinetics import CHAINS, Kinetics, Levels, Sources
 from cdeite.models.state import State, take
+from cdeite.recurrences import signed_log1p
 from irregular_data.clock import SECONDS
 from irregular_data.layout import Layout
 from solvers.control import Control, Sparse, offsets_of
@@ -170,7 +171,7 @@ class NonlinearStateSpace(SequenceModel):
     def _features(self, levels: Levels, age: Tensor, static: Tensor) -> Float[Tensor, "rows features"]:
         """Exposures enter as about their logs, in which a patient's sensitivity adds."""
         phase, exposures = age[:, None] * self.frequencies, levels.exposures(self._kinetics).flatten(1)
-        known = torch.cat([(3 * exposures).log1p(), phase.sin().float(), phase.cos().float(), static], 1)
+        known = torch.cat([signed_log1p(3 * exposures), phase.sin().float(), phase.cos().float(), static], 1)
         return torch.cat([known, silu(self.mixing(known))], 1)
 
     def _absorb(

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from cdeite.likelihoods import Hazard, Likelihood
-from cdeite.models.chart import ChartState, chart_sizes
+from cdeite.models.chart import ChartState, chart_levels, chart_sizes
 from cdeite.recurrences import LATEST_LIMIT
 from irregular_data.layout import Layout
 
@@ -18,14 +18,6 @@ KNOTS = (-1.0, 0.0, 1.0, 2.0)  # Where a parameter may bend, in the centred scor
 
 Features = Float[Tensor, "rows features"]
 Predicted = Float[np.ndarray, "*rows 1+draws parameters"]  # At the fit, then at each posterior draw.
-
-
-def features(chart: ChartState, expected: Float[np.ndarray, "lanes readings"], static: Tensor) -> Features:
-    """Each static feature and each reading, expected and latest, bends at its usual value: both extremes can be bad."""
-    readings = torch.cat([torch.from_numpy(expected).float().clamp(-LATEST_LIMIT, LATEST_LIMIT), chart.latest], 1)
-    rising = torch.cat([chart.running, chart.doses, chart.age], 1).log1p()
-    columns = [torch.ones_like(chart.age), readings, readings.abs(), static, rising, rising.square()]
-    return torch.cat([*columns, static.abs()], 1)
 
 
 def bends(index: Float[Tensor, "*rows"]) -> Float[Tensor, "*rows knots"]:
@@ -58,6 +50,7 @@ class StateRegression(nn.Module):
             for (name, likelihood), start in zip(likelihoods.items(), starts, strict=True)
         }
         readings, *rising = chart_sizes(layout)
+        self.is_level = chart_levels(layout)
         count, self.draws = 1 + 4 * readings + layout.static + 2 * sum(rising), POSTERIOR_DRAWS * bool(self.size)
         # The features about treatments, without their squares and with them. The record's age follows each run.
         self.exposures = list(range(count - 2 * sum(rising), count - sum(rising) - 1))
@@ -67,6 +60,17 @@ class StateRegression(nn.Module):
         self.register_buffer("index", torch.zeros(count, self.size))
         more = len(KNOTS) + len(self.exposures) * (1 + layout.static)
         self.register_buffer("weights", torch.zeros(count + more, 1 + self.draws, self.size))
+
+    def features(self, chart: ChartState, expected: Float[np.ndarray, "lanes readings"], static: Tensor) -> Features:
+        """Static features and readings, expected and latest, bend at their usual values: both extremes can be bad.
+
+        Doses are in logs. A level is taken as it is, since its 0 is only a point on its scale.
+        """
+        readings = torch.cat([torch.from_numpy(expected).float().clamp(-LATEST_LIMIT, LATEST_LIMIT), chart.latest], 1)
+        amounts = torch.cat([chart.running, chart.doses, chart.age], 1)
+        rising = amounts.clamp(-LATEST_LIMIT, LATEST_LIMIT).where(self.is_level, amounts.log1p())
+        columns = [torch.ones_like(chart.age), readings, readings.abs(), static, rising, rising.square()]
+        return torch.cat([*columns, static.abs()], 1)
 
     def forward(self, rows: Features) -> Predicted:
         more = expansions(rows @ self.index, rows[:, None, self.exposures])

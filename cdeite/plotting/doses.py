@@ -36,7 +36,7 @@ def dose_table(decision: Decision, forecast: xr.Dataset, unit: float) -> pd.Data
             continue
         own = [(plan, time, name, value) for time, name, value in orders.get(label, []) if time <= until]
         base = rows(plan, decision.treatments(Plan(bases[label]), until * unit))
-        table += [(plan, 0.0, variable.name, 0.0) for variable in cohort.variables if variable.kind == "rate"]
+        table += [(plan, 0.0, variable.name, 0.0) for variable in cohort.variables if variable.is_rate]
         table += [
             row
             for row in base
@@ -80,6 +80,7 @@ def draw_doses(axes: Axes, variable: Variable, doses: pd.DataFrame, since: float
         else:
             axes.vlines(time, 0, value, color=tint, linewidth=width)
             axes.plot(time, value, "o", color=tint, markersize=3 + width)
-    top = len(levels) - 0.5 if levels else 1.2 * float(rows["value"].max())
-    axes.set_ylim(-0.5 if levels else -0.08 * top, top)
+    low, high = min(float(rows["value"].min()), 0), max(float(rows["value"].max()), 0)
+    span = high - low
+    axes.set_ylim((-0.5, len(levels) - 0.5) if levels else (low - 0.08 * span, high + 0.2 * span))
     axes.set_ylabel(labelled(variable, "\n"), rotation=0, ha="right", va="center", fontsize=9)

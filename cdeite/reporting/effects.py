@@ -25,7 +25,7 @@ def usual_contrasts(cohort: Cohort) -> Contrasts:
     cohort, found = pool_rare(cohort), []
     for index, variable in enumerate(cohort.variables):
         name, own = variable.name, cohort.variable == index
-        given = own & (cohort.value > 0)
+        given = own & (cohort.value != 0)
         if variable.kind == "choice":
             counts = np.bincount(cohort.value[own].astype(int), minlength=len(variable.categories))
             counts *= np.array(variable.categories) != RARE
@@ -35,7 +35,8 @@ def usual_contrasts(cohort: Cohort) -> Contrasts:
                 found.append((counts[code], f"{name}: {new} against {usual}", plans))
         elif variable.role == "treatment" and len(set(cohort.persons[cohort.owner[given]])) >= HANDFUL:
             doses = cohort.value[given]
-            dose = float(f"{np.median(doses):.2g}")
+            # Doses of both signs would have a median near 0, so the commoner sign speaks for them.
+            dose = float(f"{np.median(max(doses[doses > 0], doses[doses < 0], key=len)):.2g}")
             order = Plan().rate if variable.holds else Plan().bolus
             amount = f"{number(dose)} {variable.unit or ''}".strip()
             found.append((len(doses), f"{name}: {amount} against none", (order(name, dose), order(name, 0))))

@@ -28,7 +28,7 @@ from irregular_data.scaling import Scaling
 
 COLUMNS = ("subject", "time", "variable", "value", "end", "reported", "unit")  # Also the order in a tuple.
 NUMBERS, INTEGERS = (float, int, np.float64, np.int64), (int, np.int64)
-SIGNED = ("auto", "continuous", "ordinal")
+SIGNED = ("auto", "continuous", "ordinal", "level")
 ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?")
 
 

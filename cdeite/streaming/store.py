@@ -25,7 +25,7 @@ class PatientStore:
     def __init__(self, cohort: Cohort, parser: EventParser) -> None:
         """The cohort is aligned to the model."""
         self.parser, self.variables, self.clock, self._arrivals = parser, cohort.variables, cohort.clock, count()
-        self.rates = {index for index, variable in enumerate(self.variables) if variable.kind == "rate"}
+        self.rates = {index for index, variable in enumerate(self.variables) if variable.is_rate}
         self.records: dict[Any, Record] = {}
         features, reasons = cohort.static.astype(object).to_numpy(), cohort.reasons
         for index, subject in enumerate(cohort.subjects.tolist()):
@@ -131,7 +131,7 @@ class PatientStore:
             hold, ends = self.parser.options.max_hold.get(name, np.inf), name in cohort.rules.get("ends", ())
             for before, row, following in zip([None, *levels], levels, [*levels[1:], None], strict=False):
                 # A stop that an end or a lapsed hold made is made again, so that it moves if they do.
-                if row.value == 0 and before and before.value > 0 and (ends or _lapses(before, row, hold)):
+                if row.value == 0 and before and before.value != 0 and (ends or _lapses(before, row, hold)):
                     continue
                 lasts = ends and following and (following.time <= cohort.last[subject])
                 rows.append(row._replace(end=following.time) if lasts and following else row)

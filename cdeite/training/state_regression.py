@@ -15,7 +15,7 @@ from cdeite.likelihoods.event_times import event_intervals, expected_share
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import beginning, states_before
-from cdeite.models.state_regression import Features, StateRegression, expansions, features, modifications
+from cdeite.models.state_regression import Features, StateRegression, expansions, modifications
 from cdeite.training.laplace import regress
 from irregular_data.cohort import spans
 from irregular_data.endings import endings
@@ -160,5 +160,5 @@ def features_before(
     states, table = ensemble.advance(None, beginning(control)), torch.empty(len(lane), len(ensemble.regression.index))
     for rows, there in states_before(ensemble.advance, ensemble.without_draws(states), control, lane, time):
         static = control.static[lane[rows]]
-        table[rows] = features(there["chart"], ensemble.emit(there, static).centre, static)
+        table[rows] = ensemble.regression.features(there["chart"], ensemble.emit(there, static).centre, static)
     return table

@@ -7,6 +7,7 @@ import numpy as np
 from irregular_data.errors import DataError
 from irregular_data.parsing.parser import TableParser
 from irregular_data.rows import column
+from irregular_data.variables import RATES
 
 
 def place_dates(parser: TableParser) -> None:
@@ -20,7 +21,7 @@ def place_dates(parser: TableParser) -> None:
     times.has_hours |= not all(times.at_midnight(rows["time"]).all() for rows in parser.timed)
     daily = {origin for origin, parts in by_source.items() if times.are_dates(parts)}
     treated = np.array([entry.name in parser.options.treatments for entry in parser.catalogue.entries])
-    held = np.array([parser.catalogue.kind(entry.name) == "rate" for entry in parser.catalogue.entries])
+    held = np.array([parser.catalogue.kind(entry.name) in RATES for entry in parser.catalogue.entries])
     for rows, ids, origin in zip(parser.timed, parser.ids, parser.origins, strict=True):
         dates = {
             name: rows.pop(f"{name} is a date", False) | (origin in daily and times.at_midnight(rows[name]))

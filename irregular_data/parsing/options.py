@@ -15,7 +15,7 @@ import numpy as np
 
 from irregular_data.clock import Clock
 from irregular_data.errors import DataError, require_known
-from irregular_data.variables import OUTCOME_KINDS, TREATMENT_KINDS
+from irregular_data.variables import OUTCOME_KINDS, RATES, TREATMENT_KINDS
 
 Outcomes = str | Iterable[str] | Mapping[str, str]
 Names = str | Iterable[str] | None
@@ -107,7 +107,7 @@ class Options:
             if name not in self.units or not isinstance(factors, Mapping):
                 raise DataError(f"convert= needs units={{{name!r}: ...}} to convert to, and a factor per other unit.")
 
-        rates = [name for name, kind in self.treatments.items() if kind == "rate"]
+        rates = [name for name, kind in self.treatments.items() if kind in RATES]
         if not isinstance(self.max_hold, Mapping):
             self.max_hold = {} if self.max_hold is None else dict.fromkeys(rates, self.max_hold)
         self.max_hold = {name: clock.duration(hold, "max_hold") for name, hold in self.max_hold.items()}

@@ -207,8 +207,13 @@ class TableParser:
         table.refuse(infinite, "{variable!r} is {value!r}. Give a finite number, or leave the cell empty.")
         if (negative := value < 0).any():
             table.refuse(
-                negative & _of(kind, rows, *DOSES),
+                negative & _of(kind, rows, "bolus"),
                 "the dose of {variable!r} is {value!r}. A dose cannot be negative: correct the row.",
+            )
+            table.refuse(
+                negative & _of(kind, rows, "rate"),
+                "the dose of {variable!r} is {value!r}. A dose cannot be negative: correct the row or, for an exposure "
+                "that can be, declare it 'level'.",
             )
             table.refuse(
                 negative & _of(kind, rows, "positive"),

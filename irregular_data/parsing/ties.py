@@ -16,7 +16,7 @@ from irregular_data.parsing.options import Options
 from irregular_data.parsing.repeats import copied_boluses
 from irregular_data.ragged import spans
 from irregular_data.rows import Rows, changes, column, join, moments, select
-from irregular_data.variables import TREATMENT_KINDS, Variable
+from irregular_data.variables import RATES, TREATMENT_KINDS, Variable
 
 MAX_OVERLAPS = 20_000_000  # Pairs of an infusion and a change of rate during it, in one block of subjects.
 DROPPED = "repeats of a dose, left out"
@@ -38,7 +38,7 @@ class TieResolver:
         if "reported" in rows:  # A treatment acts when it is given, whenever it is charted.
             given = np.array([variable.role == "treatment" for variable in self.variables])[rows["variable"]]
             rows["reported"] = np.where(given, rows["time"], np.fmax(rows["reported"], rows["time"]))
-        if (ends is not None or self.options.max_hold) and (is_rate := self._is(rows, "rate")).any():
+        if (ends is not None or self.options.max_hold) and (is_rate := self._is(rows, *RATES)).any():
             rates = select(rows if ends is None else rows | {"end": ends}, is_rate)
             rows = join([select(rows, ~is_rate), self._levels(rates)])
         rows = self._merged(rows)
@@ -85,7 +85,7 @@ class TieResolver:
         counts = np.diff(starts, append=len(tied))
         heads, highest = select(ties, starts), ties["value"][starts + counts - 1]
         differs = heads["value"] != highest
-        for row in np.flatnonzero(differs & self._is(heads, "rate", "choice", "category", "binary"))[:1]:
+        for row in np.flatnonzero(differs & self._is(heads, *RATES, "choice", "category", "binary"))[:1]:
             raise self._conflict(heads, row, highest[row])
         total, is_bolus = np.add.reduceat(ties["value"] * ~dropped, starts), self._is(heads, "bolus")
         self.audit[DROPPED] += int(dropped.sum())
@@ -133,7 +133,7 @@ class TieResolver:
         following = np.append(np.flatnonzero(new)[1:], len(new))[new.cumsum() - 1]
         until = np.where(np.append(series, -1)[following] == series, np.append(start, np.inf)[following], np.inf)
         holds = np.array([self.options.max_hold.get(variable.name, np.inf) for variable in self.variables])
-        lapse = start + np.where(rates["value"] > 0, holds[rates["variable"]], np.inf)
+        lapse = start + np.where(rates["value"] != 0, holds[rates["variable"]], np.inf)
         on_time = np.isclose(lapse, until, rtol=1e-15, atol=0)  # Round-off must not open a gap.
         end = np.where(np.isnan(end), np.where(on_time, until, np.minimum(until, lapse)), end)
 
@@ -153,7 +153,7 @@ class TieResolver:
         end = column(rates, "end")
         before = np.roll(end, 1)
         repeated = ~changes(series, rates["time"], rates["value"]) & ((end == before) | np.isnan(end))
-        repeated &= (rates["value"] > 0) & (before > rates["time"])
+        repeated &= (rates["value"] != 0) & (before > rates["time"])
         if self.options.repeats == "refuse":
             self._refuse_repeats(rates, np.flatnonzero(repeated))
         dropped = repeated & (self.options.repeats == "drop")
@@ -185,7 +185,7 @@ class TieResolver:
     def _conflict(self, rows: Rows, row: int, other: float) -> DataError:
         variable = self.variables[rows["variable"][row]]
         one, two = (shown(variable, value) for value in (rows["value"][row], other))
-        fix = ", or give each an end so that they add up" if variable.kind == "rate" else ""
+        fix = ", or give each an end so that they add up" if variable.is_rate else ""
         return DataError(f"{self._about(rows, row)} is both {one} and {two}. Keep one of the rows{fix}.")
 
 

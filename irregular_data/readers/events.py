@@ -68,8 +68,9 @@ def read_events(
         source: A CSV, Parquet or xlsx, Stata, SAS or SPSS path, a pandas or polars frame, or a list of these.
         outcomes: Names, or a mapping from name to "auto", "continuous", "positive", "binary", "count" or "ordinal".
             With an empty list, only the events in `follow_up` can be forecast.
-        treatments: A mapping from name to "bolus", "rate" or "choice".
-        time_unit: "second", "minute", "hour", "day", "week", "month" or "year". Times are numbers of it, or timestamps.
+        treatments: A mapping from name to "bolus", "rate", "choice", or "level" for a rate that may be negative.
+        time_unit: "second", "minute", "hour", "day", "week", "month", "year", or "step" if it has no stated length.
+            Times are numbers of it, or timestamps.
         subject, time, variable, value: The columns that every source has.
         end: The column that says when a rate stops. Rates with an end add up where they overlap.
         reported: The column that says when a value became known.

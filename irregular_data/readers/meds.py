@@ -44,6 +44,7 @@ from irregular_data.parsing.table import Table, labels, texts
 from irregular_data.readers.assemble import assemble
 from irregular_data.readers.episodes import as_table, during, static_table
 from irregular_data.readers.exposures import highest
+from irregular_data.variables import RATES
 
 START, END = "INFUSION_START", "INFUSION_END"
 EXTRAS = {"began": "start", "ended": "end", "origin": "table"}  # What meds_etl adds.
@@ -230,7 +231,7 @@ class _Shards:
 
     def _refuse_copies(self, table: Table) -> None:
         """Equal doses are common in hospital records, but not under one order."""
-        ordered = table.where(table.filled("order") & self._kind(table, "bolus", "rate") & self.refuses_copies)
+        ordered = table.where(table.filled("order") & self._kind(table, "bolus", *RATES) & self.refuses_copies)
         keys = {name: id_texts(ordered, name) for name in ("person", "order")} | {"code": texts(ordered["code"])}
         ordered.refuse(
             pd.DataFrame(keys | {"time": self.parser.times.read(ordered, "time")}).duplicated().to_numpy(),
@@ -240,9 +241,9 @@ class _Shards:
 
     def _bounded(self, table: Table) -> Table:
         """meds_etl keeps a dose's end in a column, and its start too where `time` is when it was entered."""
-        times, is_rate = self.parser.times, self._kind(table, "rate")
+        times, is_rate = self.parser.times, self._kind(table, *RATES)
         time, end = times.read(table, "time").copy(), np.full(len(table), np.nan)
-        given = self._kind(table, "rate", "bolus") & table.filled("began")
+        given = self._kind(table, "bolus", *RATES) & table.filled("began")
         time[given], end[is_rate] = times.read(table.where(given), "began"), times.read(table.where(is_rate), "ended")
         if "origin" in table:  # An OMOP end date includes its day.
             dated = (texts(table["origin"]) == "drug_exposure") & times.at_midnight(end)
@@ -276,7 +277,7 @@ class _Shards:
         seconds = np.round((end - parser.times.read(table, "time")) * SECONDS[options.time_unit])
         # A start with no rate is a bolus if it ends within a minute. A longer one runs at its amount per hour.
         uncharted = (
-            starts & np.isnan(rate) & self._kind(table, "rate") & ~np.isin(texts(table["variable"]), self.occurrences)
+            starts & np.isnan(rate) & self._kind(table, *RATES) & ~np.isin(texts(table["variable"]), self.occurrences)
         )
         spread = uncharted & (seconds > 60)
         value = np.select([bolus, spread], [amount, 3600 * amount / np.where(spread, seconds, 1)], rate)
@@ -317,11 +318,11 @@ class _Shards:
         last = np.array([code.rpartition("/")[2] for code in codes], object)[which]  # Where each code is listed whole.
         text = np.where(coded & (text == ""), np.where(rest == "", last, rest), text)
         table.refuse(
-            self._kind(table, "bolus", "rate") & np.isnan(number) & (text == "") & ~_under(table, START),
+            self._kind(table, "bolus", *RATES) & np.isnan(number) & (text == "") & ~_under(table, START),
             "{code} has no value, so the dose of {variable!r} is unknown. Count each such row as 1 with "
             "occurrences=[{variable!r}].",
         )
-        on = counted & table.filled("end") & self._kind(table, "rate")
+        on = counted & table.filled("end") & self._kind(table, *RATES)
         table = table.only("subject", "person", "time", "end", "variable")
         table = table.with_columns(unit=pa.array(unit, pa.string()), value=number)
         yield table.where(~np.isnan(number) & ~on)

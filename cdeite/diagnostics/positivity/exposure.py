@@ -18,13 +18,18 @@ from solvers.compiling import compiled
 # fading total for each of MEMORIES. Doses are in typical doses, and times in horizons.
 DOSE, USED, TOTALS = 0, 1, 2
 MEMORIES = np.array([1 / 16, 1 / 2, 4])
+AMOUNT, NEGATIVE = -1, -2  # In place of a category.
+SIDES = {"level": [AMOUNT, NEGATIVE]}
 
 Exposure = Float[np.ndarray, "queries drugs measures"]
 
 
 @dataclass(frozen=True)
 class Drugs:
-    """A scaling's treatments. Each category of a choice counts as a drug, at a rate of 1 or 0."""
+    """A scaling's treatments. Each category of a choice counts as a drug, at a rate of 1 or 0.
+
+    A level counts as two, for what it has above 0 and below.
+    """
 
     scaling: Scaling
 
@@ -34,7 +39,8 @@ class Drugs:
             (index, category)
             for index, variable in enumerate(self.scaling.variables)
             if variable.role == "treatment"
-            for category in range(len(variable.categories)) or [-1]
+            for category in range(len(variable.categories))
+            or SIDES.get(variable.kind, [AMOUNT])
         ]
         return np.array(rows, np.int64).reshape(-1, 2).T.copy()
 
@@ -44,8 +50,11 @@ class Drugs:
 
     @cached_property
     def names(self) -> list[str]:
-        variables = [(self.scaling.variables[index], category) for index, category in self._table.T]
-        return [one.name if category < 0 else f"{one.name} = {one.categories[category]}" for one, category in variables]
+        variables = [(self.scaling.variables[index], category) for index, category in self._table.T.tolist()]
+        return [
+            f"{one.name} = {one.categories[code]}" if code >= 0 else "negative " * (code == NEGATIVE) + one.name
+            for one, code in variables
+        ]
 
     @cached_property
     def holds(self) -> Bool[np.ndarray, " drugs"]:
@@ -145,7 +154,8 @@ def _expose(
                 _fade(state, holds, (time[row] - now) / horizon)
                 now = time[row]
             for drug in range(first[variable[row]], first[variable[row] + 1]):
-                dose = value[row] / spread[drug] if category[drug] < 0 else 1.0 * (value[row] == category[drug])
+                amount = max(-value[row] if category[drug] == NEGATIVE else value[row], 0.0)
+                dose = amount / spread[drug] if category[drug] < 0 else 1.0 * (value[row] == category[drug])
                 state[drug, DOSE] = dose
                 if not holds[drug] and dose > 0:
                     state[drug, USED] += 1

@@ -30,7 +30,7 @@ def learn(cohort: Cohort, drugs: Drugs, horizon: float, began: np.ndarray, ends:
                 fixed[own] = True
                 rows = schedule[:, schedule[1] == variable]
                 # When a running rate was charted again is the subject's own detail.
-                parts.append(rows[:, np.diff(rows[2], prepend=-1) != 0] if drugs.holds[own].any() else rows)
+                parts.append(rows[:, np.diff(rows[2], prepend=np.nan) != 0] if drugs.holds[own].any() else rows)
     schedule = np.concatenate(parts, 1)
     return {"fixed": fixed, "schedule": schedule[:, schedule[0].argsort(kind="stable")]}
 
