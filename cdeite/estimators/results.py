@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 from cdeite.diagnostics.calibration import Calibration, gaussian_width
 from cdeite.diagnostics.checks import Check
 from cdeite.diagnostics.intervals import half_width
-from cdeite.diagnostics.positivity import THRESHOLD
+from cdeite.diagnostics.positivity import THRESHOLD, grid
 from cdeite.likelihoods.gaussian import as_parameters, gaussians
 from cdeite.likelihoods.mixtures import LEVELS
 from cdeite.models.ensemble import Ensemble
@@ -45,6 +45,16 @@ def weakest(support: np.ndarray, reason: np.ndarray, axis: int) -> tuple[np.ndar
 def require_level(level: object) -> None:
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise DataError(f"level={level!r} must lie between 0 and 1, as in level=0.9.")
+
+
+def feasible(ensemble: Ensemble, values: Float[np.ndarray, "*rows outcomes"]) -> Float[np.ndarray, "*rows outcomes"]:
+    values = values.clip(*ensemble.layout.scaling.limits[:, : values.shape[-1]])
+    return values.clip(*np.reshape([likelihood.bounds for likelihood in ensemble.likelihoods], (-1, 2)).T)
+
+
+def flag_summary(reason: np.ndarray) -> str:
+    flagged = reason[reason != ""].tolist()
+    return f"{len(flagged)} of {reason.size} flagged: {'; '.join(sorted(set(flagged)))}" if flagged else "none"
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +115,11 @@ class Answer:
         self._require_outcomes()
         reach, intervals = self.reach(self.deviations, level), []
         for index, likelihood in enumerate(self.ensemble.likelihoods):
-            intervals.append(likelihood.around(self._mean[..., index], reach[..., index]))
-        mean_lower, mean_upper = self._feasible(np.stack(intervals, -1))
-        (lower, upper), (support, reason) = self._feasible(self._quantiles(level)), self.flags
+            intervals.append(likelihood.around(self.mean[..., index], reach[..., index]))
+        mean_lower, mean_upper = feasible(self.ensemble, np.stack(intervals, -1))
+        (lower, upper), (support, reason) = feasible(self.ensemble, self._quantiles(level)), self.flags
         values = {
-            "mean": self._mean,
+            "mean": self.mean,
             "lower": lower,
             "upper": upper,
             "mean_lower": mean_lower,
@@ -174,7 +184,7 @@ class Answer:
 
     def around_effect(self, mean: np.ndarray, reach: np.ndarray) -> dict[str, np.ndarray]:
         """No effect is greater than its outcome's whole range."""
-        low, high = self._feasible(np.array([[-np.inf], [np.inf]]).repeat(mean.shape[-1], 1))
+        low, high = feasible(self.ensemble, np.array([[-np.inf], [np.inf]]).repeat(mean.shape[-1], 1))
         return {"lower": np.maximum(mean - reach, low - high), "upper": np.minimum(mean + reach, high - low)}
 
     @property
@@ -189,7 +199,7 @@ class Answer:
     def contrast(self) -> tuple[np.ndarray, np.ndarray]:
         """The first plan's means minus the second's, and the deviations of that."""
         self._require_outcomes()
-        mean, deviations = self._mean, self.deviations
+        mean, deviations = self.mean, self.deviations
         return mean[:, 0] - mean[:, 1], deviations[:, :, 0] - deviations[:, :, 1]
 
     @cached_property
@@ -220,6 +230,11 @@ class Answer:
         return support, reason
 
     @property
+    def of_events(self) -> Answer:
+        """Events come between visits too, so the visits' grid does not limit them."""
+        return replace(self, scores={reason: score for reason, score in self.scores.items() if reason != grid.REASON})
+
+    @property
     def weaker(self) -> tuple[np.ndarray, np.ndarray]:
         return weakest(*self.flags, axis=1)
 
@@ -245,16 +260,12 @@ class Answer:
         ]
         for place, outcome in enumerate(self.ensemble.regression.outcomes):
             own = self.extras["quantiles"][..., place, abs(LEVELS - levels[:, None]).argmin(1)]
-            bounds[outcome] = np.where(np.isnan(self._mean[..., outcome]), np.nan, np.moveaxis(own, -1, 0))
+            bounds[outcome] = np.where(np.isnan(self.mean[..., outcome]), np.nan, np.moveaxis(own, -1, 0))
         return np.stack(bounds, -1)
 
     @cached_property
-    def _mean(self) -> Table:
-        return self._feasible(self.forecast.mean)
-
-    def _feasible(self, values: Float[np.ndarray, "*rows outcomes"]) -> Float[np.ndarray, "*rows outcomes"]:
-        values = values.clip(*self.ensemble.layout.scaling.limits[:, : values.shape[-1]])
-        return values.clip(*np.transpose([likelihood.bounds for likelihood in self.ensemble.likelihoods]))
+    def mean(self) -> Table:
+        return feasible(self.ensemble, self.forecast.mean)
 
     def _doses(self, plan: Plan) -> list[tuple[float, str, float | str]]:
         variables, until = self.decision.cohort.variables, np.nanmax(self.after)
@@ -267,7 +278,7 @@ class Answer:
     def dataset(
         self, values: dict[str, np.ndarray], dimensions: tuple[str, ...], level: float, **notes: Any
     ) -> xr.Dataset:
-        cohort, flagged = self.decision.cohort, values["flagged"]
+        cohort = self.decision.cohort
         labels = {
             "subject": cohort.subjects,
             "plan": list(self.plans),
@@ -278,8 +289,7 @@ class Answer:
         if "subject" in dimensions:
             coordinates["at"] = ("subject", cohort.clock.labels(self.decision.at))
         # The summary comes first, so that a printed result shows it.
-        reasons = "; ".join(sorted(set(values["reason"][flagged].tolist())))
-        flags = f"{flagged.sum()} of {flagged.size} flagged: {reasons}" if flagged.any() else "none"
+        flags = flag_summary(np.where(values["flagged"], values["reason"], ""))
         attributes = {"flags": flags, "level": level, "time_unit": cohort.time_unit, **notes}
         if self.events and "outcome" in dimensions:
             attributes["among"] = f"those still free of {' and '.join(self.events)} under each plan"

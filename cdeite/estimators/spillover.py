@@ -5,9 +5,10 @@ from typing import Any
 
 import xarray as xr
 
-from cdeite.estimators.averages import average_effect
+from cdeite.estimators.averages import contrasts, labelled
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.results import require_level
+from cdeite.estimators.standardisation import of_answer
 from cdeite.models.forecast import Forecast
 from cdeite.strategies.graph import OnGraph
 from irregular_data.cohort import Cohort
@@ -60,6 +61,8 @@ def graph_effects(
         )
         forecast = Forecast(*(part.take(worlds, -3) for part in answer.forecast))
         both = replace(answer, forecast=forecast, scores=scores, slips=slips)
-        results.append(average_effect(both, level) if average else both.effect(level))
+        if average:
+            table = contrasts(fitted, of_answer(both, paired=True), fitted.times(after, cohort.clock), level)
+        results.append(labelled(table, fitted, cohort.time_unit, level) if average else both.effect(level))
     flags = " | ".join(f"{name}: {result.attrs['flags']}" for name, result in zip(CONTRASTS, results, strict=True))
     return xr.concat(results, "effect").assign_coords(effect=list(CONTRASTS)).assign_attrs(flags=flags)

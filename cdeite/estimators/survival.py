@@ -1,13 +1,11 @@
 """Cumulative incidence, event-free survival and restricted mean time as labelled datasets."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from cdeite.diagnostics.positivity import grid
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.results import DIMENSIONS, require_level, weakest
 from cdeite.likelihoods.base import around_probability
@@ -33,9 +31,7 @@ def survival(
             "This model knows no events. Give the reader a follow_up table with a `reason` column, and fit GCDE "
             "with the reasons that are events, as in events=['death']."
         )
-    answer = fitted.answer(cohort, at, after, plans)
-    # Events come between visits too, so the visits' grid does not limit them.
-    answer = replace(answer, scores={reason: score for reason, score in answer.scores.items() if reason != grid.REASON})
+    answer = fitted.answer(cohort, at, after, plans).of_events
     dimensions = ("subject", "after") if contrast else DIMENSIONS[:3]
     # Events rest on every outcome's course, so a flag on any of them counts.
     support, reason = weakest(*(answer.weaker if contrast else answer.flags), axis=-1)

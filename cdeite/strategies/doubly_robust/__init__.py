@@ -1,0 +1,67 @@
+"""A cohort's mean course under a plan, from its own follow-up, with influence functions. docs/cohorts.md has the method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from cdeite.models.ensemble import Ensemble
+from cdeite.strategies.doubly_robust.adherence import Adherence, with_orders
+from cdeite.strategies.doubly_robust.basis import Basis
+from cdeite.strategies.doubly_robust.curves import Curves
+from cdeite.strategies.doubly_robust.filtered import Filtered
+from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, Times, regular_grid
+from cdeite.strategies.doubly_robust.sequential import LEAST_EFFECTIVE, Sequence
+from cdeite.strategies.doubly_robust.weights import Weights
+from irregular_data import splitting
+from irregular_data.decision import Decision, Plans
+from irregular_data.plan import Plan
+
+FOLDS, LEAST_PERSONS = 5, 60
+
+
+def can_correct(decision: Decision) -> bool:
+    """It takes enough persons who are followed on from the decision. Any who entered later had to survive till then."""
+    cohort = decision.cohort
+    entry = cohort.starts if cohort.followed is None else np.fmax(cohort.starts, cohort.followed["start"].to_numpy())
+    followed = np.unique(cohort.persons[cohort.ends > decision.at])
+    return not decision.whole and len(followed) >= LEAST_PERSONS and (entry > decision.at).mean() <= 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class DoublyRobust:
+    """The subjects must all be under follow-up at the decision. Times are in their cohort's unit."""
+
+    ensemble: Ensemble
+    decision: Decision
+    horizon: float
+    columns: list[int]  # The readings to adjust for.
+    _filtered: dict[bytes, tuple[Basis, Filtered]] = field(default_factory=dict)  # Plans may share a grid.
+
+    def follow(self, plans: Plans, until: float) -> tuple[FollowUp, Adherence, int] | None:
+        """The real records beside the plan, and the steps that they may support. None, quickly, if they cannot."""
+        if any(plan.base == "observed" for plan in self.decision.assign(plans)[0]):
+            return None
+        if (grid := with_orders(regular_grid(self.decision, self.horizon), self.decision, plans)) is None:
+            return None
+        real = FollowUp.of(self.decision, self.ensemble.regression.events, grid)
+        plan = Adherence.of(real, self.decision, plans)
+        possible = max(int((plan.followers(real) >= LEAST_EFFECTIVE).sum()), plan.regressible)
+        steps = min(possible, max(int(grid.searchsorted(until - SAME * grid[-1])), 1))
+        return (real, plan, steps) if steps else None
+
+    def curves(self, real: FollowUp, plan: Adherence, steps: int) -> Curves:
+        if (key := real.grid.tobytes()) not in self._filtered:
+            filtered = Filtered.of(self.ensemble, self.decision, real, self.columns)
+            self._filtered[key] = Basis(self.ensemble.layout, real, self.columns, filtered.summary), filtered
+        (basis, filtered), events = self._filtered[key], len(self.ensemble.regression.events)
+        folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
+        sequence = Sequence(basis, plan, Weights.of(basis, plan, folds), events)
+        balanced = sequence.balance(steps)
+        # Centred, since a weight's noise is multiplied by the value.
+        is_there = (real.grid <= real.end[:, None])[..., None]
+        centre = (filtered.outcomes * is_there).sum(0) / is_there.sum(0).clip(min=1)
+        scores = sequence.scores(balanced, filtered.outcomes - centre, folds)
+        return Curves.of(real.grid, scores, balanced, filtered, centre)

@@ -1,0 +1,99 @@
+"""The features that the treatment, censoring and outcome regressions share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from cdeite.strategies.doubly_robust.follow_up import FollowUp, Rows
+from irregular_data.layout import Layout
+from irregular_data.policy import Table
+from solvers.schedule import Kind
+
+KNOTS = np.array([-1.0, -0.33, 0.33, 1.0])  # In standard units.
+LIMIT = 4.0
+MOST_CURVED, MOST_PAIRED = 16, 6  # The features that may bend and modify effects, and those that may interact.
+
+Features = Float[np.ndarray, "rows features"]
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """A constant, the treatments given and the state; and then the splines and products, which are shrunk more."""
+
+    layout: Layout
+    real: FollowUp
+    columns: list[int]  # The readings that matter, in order of how much.
+    summary: Float[np.ndarray, "subjects grid features"]
+
+    def __call__(self, rows: Rows, given: Table) -> Features:
+        """At the start of these segments, had these treatments been given then."""
+        return self._expand(rows, self._latest[rows], self.real.running[rows], given)
+
+    def closing(self, rows: Rows, given: Table) -> Features:
+        """What is known as these segments end, even of a subject who is never seen again: only the outcomes are new."""
+        latest, is_outcome = self._latest[rows], np.less(self.columns, self.layout.outcomes)
+        latest[:, is_outcome] = self._readings(self.real.measured(rows, self.real.stop[rows]))[:, is_outcome]
+        return self._expand(rows, latest, self.real.given[rows] * self._holds, given)
+
+    @cached_property
+    def actions(self) -> int:
+        """How many features describe the treatments given. They follow the constant."""
+        return self._doses(self.real.given[:1]).shape[1]
+
+    @cached_property
+    def straight(self) -> int:
+        """How many features precede the splines and products."""
+        return 1 + 2 * self.actions + len(self.columns) + self._static.shape[1] + self.summary.shape[2]
+
+    def _expand(self, rows: Rows, latest: Features, running: Table, given: Table) -> Features:
+        lane, step = self.real.lane[rows], self.real.step[rows]
+        state, before, doses = np.column_stack([latest, self._static[lane]]), self._doses(running), self._doses(given)
+        straight = [np.ones((len(rows), 1)), doses, before, state, self.summary[lane, step]]
+        numbers = np.column_stack([state[:, :MOST_CURVED], doses])[:, self._is_graded]
+        left, right = np.triu_indices(min(state.shape[1], MOST_PAIRED), 1)
+        modifiers, centred = np.column_stack([state[:, :MOST_CURVED], before]), doses - self._usual_doses
+        # Each hinge opens away from the centre, so that it is 0 for most rows.
+        curved = [((numbers[..., None] - KNOTS) * np.sign(KNOTS)).clip(min=0), centred[..., None] * modifiers[:, None]]
+        curved = [part.reshape(len(rows), part.shape[1] * part.shape[2]) for part in curved]
+        return np.column_stack([*straight, *curved, state[:, left] * state[:, right] / 2])
+
+    @cached_property
+    def _latest(self) -> Features:
+        return self._readings(self.real.measured(np.arange(len(self.real.lane)), self.real.start))
+
+    @cached_property
+    def _static(self) -> Features:
+        static = self.layout.scaling.encode_static(self.real.cohort).clip(-LIMIT, LIMIT)
+        return (static - static.mean(0))[:, np.ptp(static, axis=0) > 0]
+
+    @cached_property
+    def _usual_doses(self) -> Float[np.ndarray, " actions"]:
+        return self._doses(self.real.given).mean(0)
+
+    @cached_property
+    def _holds(self) -> list[bool]:
+        return [variable.holds for variable in self.real.cohort.variables[self.real.first_treatment :]]
+
+    @cached_property
+    def _is_graded(self) -> Bool[np.ndarray, " columns"]:
+        """Whether each takes more than two values, without which it cannot bend."""
+        state = [*self._latest.T, *self._static.T][:MOST_CURVED]
+        return np.array([len(np.unique(column)) > 2 for column in (*state, *self._doses(self.real.given).T)], bool)
+
+    def _readings(self, values: Table) -> Features:
+        slots = [self.layout.slots[column] for column in self.columns]
+        return self._encode(values, [(slot.variable, slot.level) for slot in slots], 0)
+
+    def _doses(self, values: Table) -> Features:
+        slots = [slot for slot in self.layout.slots if slot.kind in (Kind.DOSE, Kind.INPUT)]
+        return self._encode(values, [(slot.variable, slot.level) for slot in slots], self.real.first_treatment)
+
+    def _encode(self, values: Table, slots: list[tuple[int, int]], first: int) -> Features:
+        """In standard units, or as a mark for each level of a category. `values` starts at the variable `first`."""
+        encoded = np.zeros((len(values), len(slots)))
+        for column, (variable, level) in enumerate(slots):
+            own = values[:, variable - first]
+            encoded[:, column] = self.layout.scaling.scales[variable].apply(own) if level < 0 else own == level
+        return np.nan_to_num(encoded).clip(-LIMIT, LIMIT)
