@@ -109,8 +109,8 @@ class Decision:
     @property
     def running(self) -> Float[np.ndarray, "subjects variables"]:
         """The rate or choice in force. An unset choice is NaN, and any other variable 0."""
-        kinds = np.array([variable.kind for variable in self.cohort.variables])
-        return np.where(kinds == "choice", self.latest, np.nan_to_num(self.latest) * (kinds == "rate"))
+        holds, is_rate = np.array([(one.holds, one.is_rate) for one in self.cohort.variables]).T
+        return np.where(holds, np.where(is_rate, np.nan_to_num(self.latest), self.latest), 0)
 
     def treatments(self, plans: Plans, until: float) -> Treatments:
         """What `plans` gives each subject up to `until`. Subjects that a mapping omits get `Plan()`."""
@@ -119,9 +119,7 @@ class Decision:
         bases = np.array([plan.base for plan in distinct])[which]
         kinds = np.array([variable.kind for variable in cohort.variables])
 
-        running = ((kinds == "rate") & (self.latest > 0) & (bases != "stop")[:, None]) | (
-            (kinds == "choice") & (self.latest >= 0)
-        )
+        running = np.where(kinds == "choice", self.latest >= 0, (self.running != 0) & (bases != "stop")[:, None])
         subject, variable = running.nonzero()
         parts = [(subject, np.zeros(len(subject)), variable, self.latest[running])]
 
@@ -162,7 +160,7 @@ class Decision:
     def first_change(self, course: Treatments) -> Float[np.ndarray, " subjects"]:
         """When the course first gives a bolus, or alters a rate or a choice. Infinite if it never does."""
         running, owner = self.running, np.arange(len(self)).repeat(np.diff(course.offsets))
-        stopped = running > 0
+        stopped = np.nan_to_num(running) != 0
         stopped[owner[course.time == 0], course.variable[course.time == 0]] = False
         first, differs = np.where(stopped.any(1), 0, np.inf), course.value != running[owner, course.variable]
         np.minimum.at(first, owner[differs], course.time[differs])

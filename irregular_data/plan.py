@@ -37,6 +37,7 @@ class Rule:
 
     def require_possible(self, variables: Sequence[Variable]) -> None:
         require_known("rate or bolus", self.name, dosed(variables))
+        _require_sign(next(one for one in variables if one.name == self.name), min(self.value, self.otherwise or 0))
         numbers = [one.name for one in variables if one.role != "treatment" and not one.categories]
         for name in self.condition.names:
             require_known(f"numeric measurement in when={self.when!r}:", name, numbers)
@@ -108,7 +109,7 @@ class Plan:
         """Run a treatment at a level. Of several orders for it, the one that started last is in force.
 
         Args:
-            name: A treatment of the kind "rate".
+            name: A treatment of the kind "rate", or "level" if it may be negative.
             value: The level, in the units of its rows.
             start: When it starts.
             stop: When it falls to zero. By default, never.
@@ -120,7 +121,8 @@ class Plan:
             >>> Plan().rate("pressor", 0.2).rate("pressor", 0.1, start=2, stop=4)
             Plan().rate('pressor', 0.2, start=0).rate('pressor', 0.1, start=2, stop=4)
         """
-        _require_amounts(name, value=value, start=start, stop=start if stop is None else stop)
+        _require_numbers(name, value=value)
+        _require_amounts(name, start=start, stop=start if stop is None else stop)
         if stop is not None and stop <= start:
             raise DataError(f"The rate of {name!r} stops at {stop} but starts at {start}. Give a later stop.")
         return self._with(Order("rate", name, float(value), float(start), None if stop is None else float(stop)))
@@ -187,7 +189,8 @@ class Plan:
             >>> Plan().rule("pressor", when="map < 65", value=0.1, every=0.5).adaptive
             True
         """
-        _require_amounts(name, value=value, otherwise=0 if otherwise is None else otherwise, every=every)
+        _require_numbers(name, value=value, otherwise=0 if otherwise is None else otherwise)
+        _require_amounts(name, every=every)
         if every == 0:
             raise DataError(f"The rule for {name!r} has every=0. Give the time between reviews.")
         rule = Rule(name, when, parse(when), float(value), otherwise and float(otherwise), float(every))
@@ -221,11 +224,12 @@ class Plan:
             require_known("treatment", order.name, positions)
             position = positions[order.name]
             variable = variables[position]
-            if variable.kind != order.kind:
-                raise DataError(f"{order.name!r} is a {variable.kind}, not a {order.kind}. Use Plan.{variable.kind}.")
+            if (method := "rate" if variable.is_rate else variable.kind) != order.kind:
+                raise DataError(f"{order.name!r} is a {variable.kind}, not a {order.kind}. Use Plan.{method}.")
             if order.kind == "choice":
                 events[order.start, position] = variable.code(str(order.value))
             elif order.kind == "rate":
+                _require_sign(variable, float(order.value))
                 events[order.start, position] = float(order.value)
                 if order.stop is not None and not any(
                     later.name == order.name and later.start <= order.stop for later in orders[rank + 1 :]
@@ -260,6 +264,20 @@ def _dose_times(order: Order, until: float) -> list[float]:
     if (count := _count(order, until)) > MAX_DOSES:
         raise DataError(f"{order.name!r} every {order.every:g} is over {MAX_DOSES:,} doses. Order it as a rate.")
     return [order.start + index * (order.every or 0) for index in range(int(count))]
+
+
+def _require_sign(variable: Variable, dose: float) -> None:
+    if dose < 0 and variable.kind != "level":
+        raise DataError(
+            f"The order for {variable.name!r} has value={dose:g}, and a {variable.kind} cannot be negative. Give at "
+            "least 0, or read the treatment as a 'level'."
+        )
+
+
+def _require_numbers(name: str, **numbers: object) -> None:
+    for option, number in numbers.items():
+        if not isinstance(number, Real) or not math.isfinite(number):
+            raise DataError(f"The order for {name!r} has {option}={number!r}. Give a finite number.")
 
 
 def _require_amounts(name: str, **numbers: object) -> None:

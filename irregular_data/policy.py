@@ -78,7 +78,7 @@ class Executor:
         self.holds = np.array([variable.holds for variable in variables])
         self.latest = latest.copy()
         # Rates start at zero, since `course` states at time 0 every one that goes on running.
-        self.running = np.tile([0.0 if one.kind == "rate" else np.nan for one in variables], (len(latest), 1))
+        self.running = np.tile([0.0 if one.is_rate else np.nan for one in variables], (len(latest), 1))
         self.periods = np.array([*(rule.every for rule in rules), *pauses])
         self.reviews = np.zeros((len(latest), len(self.periods)))
         self.pointer, self.times = course.offsets[:-1].copy(), np.append(course.time, np.inf)
@@ -138,7 +138,7 @@ def delivered(
     lane, time, variable, value = (part[order] for part in (lane, course.time, course.variable, course.value))
     ends = np.full(len(time), np.inf)
     ends[:-1] = np.where((np.diff(lane) == 0) & (np.diff(variable) == 0), time[1:], np.inf)
-    is_rate = np.array([one.kind == "rate" for one in variables])[variable]
+    is_rate = np.array([one.is_rate for one in variables])[variable]
     totals = np.zeros((lanes, len(after), len(variables)))
     for index, until in enumerate(after):
         share = np.where(is_rate, np.minimum(ends, until) - time, 1) * ~reached(until, time)

@@ -89,13 +89,15 @@ def _doses(
 ) -> Iterator[Check]:
     """Each drug's mean total, among those who are followed and event-free to the end."""
     variables, is_followed = decision.cohort.variables, decision.cohort.ends > decision.at + after[-1]
-    real = decision.treatments(Plan.observed(), after[-1])
+    real, event_free = decision.treatments(Plan.observed(), after[-1]), courses.survival.event_free[:, -1, 0]
     simulated, real_totals = (delivered(course, variables, after[-1:])[:, 0].T for course in (given, real))
     for name, own, seen in zip(dosed(variables), simulated, real_totals, strict=True):
-        ours, our_parts = _mean(own, courses.survival.event_free[:, -1, 0])
+        ours, our_parts = _mean(own, event_free)
         theirs, their_parts = _mean(seen, is_followed)
         z = _z(person, ours - theirs, our_parts - their_parts) * is_followed.any()
-        matters = max(ours, theirs) > DOSE_RATIO * min(ours, theirs)
+        # A level's total may be near 0 however much is given, so the gap is set against the totals' mean size.
+        size = min(_mean(abs(own), event_free)[0], _mean(abs(seen), is_followed)[0])
+        matters = abs(ours - theirs) > (DOSE_RATIO - 1) * size
         fault = f"total of {name} {LEVELS[int(z < 0)]}"
         yield _verdict(name, [(abs(z), matters, fault)], len(simulated))._replace(check=USUAL_CARE)
 

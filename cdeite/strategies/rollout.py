@@ -150,7 +150,9 @@ class Rollout:
             mean[:, choices] = mode(doses[..., choices], axis=1).mode
         before = np.where(np.diff(row, prepend=-1)[:, None] == 0, np.roll(mean, 1, 0), 0)
         before[np.ix_(np.diff(row, prepend=-1) != 0, choices)] = -1
-        stop, variable = ((mean != before * holds) & (mean >= 0)).nonzero()
+        changes = mean != before * holds
+        changes[:, choices] &= mean[:, choices] >= 0  # An unset choice is -1.
+        stop, variable = changes.nonzero()
         offsets = offsets_of(np.bincount(row[stop], minlength=len(self.row) // self.courses))
         return Treatments(
             offsets, time[stop], variable, mean[stop, variable], self.executor.course.known_until[:: self.courses]

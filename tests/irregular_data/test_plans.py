@@ -1,5 +1,7 @@
 """Plans, and what they come to for each subject at a decision time."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
@@ -56,6 +58,17 @@ def test_what_a_plan_gives(plan, expected):
     assert given(plan) == expected
 
 
+def test_a_level_may_be_negative():
+    variables = tuple(replace(one, kind="level") if one.kind == "rate" else one for one in COHORT.variables)
+    value = COHORT.value.copy()
+    value[COHORT.variable == 1] *= -1
+    decision = Decision.of(replace(COHORT, variables=variables, value=value), {1: 2})
+    for plan, doses, change in [(Plan(), [-0.1], "inf"), (Plan.stop(), [], 0), (Plan().rate("pressor", -2), [-2], 0)]:
+        course = decision.treatments(plan, 5)
+        assert course.value[course.variable == 1].tolist() == doses
+        assert decision.first_change(course) == float(change)
+
+
 def test_history_has_measurements_at_the_decision_and_doses_before_it():
     assert Decision.of(COHORT, {1: 2}).history.value.tolist() == [70, 0.1, 0, 60]
 
@@ -80,6 +93,7 @@ def test_plans_are_immutable_and_print_as_they_are_written():
         (lambda: given(Plan().choice("mode", "tube")), r"\['cpap', 'mask'\]"),
         (lambda: given(Plan().bolus("fluid", 1, every=1e-9)), "as a rate"),
         (lambda: given({7: Plan()}), "Subject 7"),
+        (lambda: given(Plan().rate("pressor", -1)), "value=-1, and a rate cannot be negative"),
         (lambda: Plan().bolus("fluid", -5), "amount=-5"),
         (lambda: Plan().bolus("fluid", 5, count=3), "time between doses"),
         (lambda: Plan().rate("pressor", 1, start=3, stop=2), "stops at 2 but starts at 3"),
