@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from irregular_data.cohort import Cohort
 from irregular_data.cohort_data import locate
+from irregular_data.conditions import Known, known_features, known_values
 from irregular_data.endings import DISCHARGE, endings
 from irregular_data.errors import DataError
 from irregular_data.history import decision_times, known_by
@@ -112,6 +113,11 @@ class Decision:
         holds, is_rate = np.array([(one.holds, one.is_rate) for one in self.cohort.variables]).T
         return np.where(holds, np.where(is_rate, np.nan_to_num(self.latest), self.latest), 0)
 
+    @cached_property
+    def known(self) -> Known:
+        """What a condition reads at the decision: last values, running treatments and static features."""
+        return known_features(self.cohort.static) | known_values(self.cohort.variables, self.latest)
+
     def treatments(self, plans: Plans, until: float) -> Treatments:
         """What `plans` gives each subject up to `until`. Subjects that a mapping omits get `Plan()`."""
         cohort = self.cohort
@@ -119,9 +125,10 @@ class Decision:
         bases = np.array([plan.base for plan in distinct])[which]
         kinds = np.array([variable.kind for variable in cohort.variables])
 
-        running = np.where(kinds == "choice", self.latest >= 0, (self.running != 0) & (bases != "stop")[:, None])
+        continued, recorded = self._base_doses(distinct, which)
+        running = np.where(kinds == "choice", continued >= 0, continued != 0)
         subject, variable = running.nonzero()
-        parts = [(subject, np.zeros(len(subject)), variable, self.latest[running])]
+        parts = [(subject, np.zeros(len(subject)), variable, continued[running])]
 
         tables = [np.array(plan.events(cohort.variables, until)).reshape(-1, 3) for plan in distinct]
         counts = np.array([len(table) for table in tables])
@@ -136,7 +143,7 @@ class Decision:
             since = cohort.time - self.at[owner]
             shown = observed[owner] & cohort.is_treatment & ~self.is_past & (since <= until)
             shown &= since < overridden[owner, cohort.variable]
-            parts.append((owner[shown], since[shown], cohort.variable[shown], cohort.value[shown]))
+            parts.append((owner[shown], since[shown], cohort.variable[shown], recorded[shown]))
 
         subject, time, variable, value = map(np.concatenate, zip(*parts, ordered, strict=True))
         order = np.lexsort((variable, time, subject))  # Stable, so an order comes after what it replaces.
@@ -151,6 +158,27 @@ class Decision:
             value[keep],
             np.where(observed, cohort.ends - self.at, np.inf),
         )
+
+    def _base_doses(
+        self, distinct: Sequence[Plan], which: Int[np.ndarray, " subjects"]
+    ) -> tuple[Float[np.ndarray, "subjects variables"], Float[np.ndarray, " events"]]:
+        """What goes on running from the decision, and each recorded value, after each plan's stop and shifts."""
+        cohort, running = self.cohort, self.running
+        stopped = np.outer(
+            np.array([plan.base == "stop" for plan in distinct])[which], [one.is_rate for one in cohort.variables]
+        )
+        recorded = cohort.value.copy() if any(plan.shifts for plan in distinct) else cohort.value
+        for plan, members in zip(distinct, np.split(which.argsort(), np.bincount(which).cumsum()), strict=False):
+            for position, shift in (shift.on(cohort.variables) for shift in plan.shifts):
+                if shift.of_bolus and plan.base != "observed":
+                    raise DataError(
+                        f"{plan!r} has no bolus of {shift.name!r} to shift. Start from Plan.usual() or Plan.observed()."
+                    )
+                running[members, position], stopped[members, position] = shift.apply(running[members, position]), False
+                rows = spans(cohort.offsets[members], cohort.counts[members])
+                rows = rows[cohort.variable[rows] == position]
+                recorded[rows] = shift.apply(recorded[rows])
+        return np.where(stopped, 0, running), recorded
 
     def sizes(self, plans: Plans, until: float) -> Float[np.ndarray, " subjects"]:
         """About how many doses and reviews `plans` orders for each subject."""

@@ -10,7 +10,7 @@ from cdeite.datasets.kinetics import ORDERED, SITE
 from cdeite.datasets.physiology import KalmanOracle
 from cdeite.datasets.simulation import After
 from irregular_data.decision import Decision, Plans, Treatments
-from irregular_data.policy import Executor, Policy, delivered, grouped, reached, split
+from irregular_data.policy import Executor, Policy, delivered, grouped, overlaid, reached, split
 from irregular_data.variables import dosed
 
 SUBJECTS = 100  # Simulated at once.
@@ -50,19 +50,21 @@ class MonteCarloOracle:
         factors = mean[row] + np.concatenate([offset, -offset], 1).reshape(len(row), -1)  # Antithetic pairs.
         drugs, traits = drugs[row], self.oracle.traits[cohort.subjects[row]]
         drugs[..., ORDERED] = 0  # A course restates whatever goes on running.
-        executor = Executor(physiology.variables, course.take(row), policy.rules, decision.latest[row])
+        executor = Executor.of(decision, course, policy, row)
         now, survival = np.zeros(len(row)), np.tile([0.0] * len(self.events) + [1.0, 0.0], (len(row), 1))
         usual, answers = np.full(executor.latest.shape, np.nan), []
 
         for time in after:
             while len(active := np.flatnonzero(~reached(time, now))):
-                doses = np.full(usual.shape, np.nan)
-                doses[active] = np.fmax(executor.due(np.where(reached(time, now), -1, now)), usual)[active]
+                doses, ordered = np.full(usual.shape, np.nan), executor.due(np.where(reached(time, now), -1, now))
+                doses[active] = overlaid(ordered, policy.answer(now, overlaid(executor.running, ordered), usual))[
+                    active
+                ]
                 executor.give(now, doses)
                 for variable in range(measured, len(physiology.variables)):
                     given = np.flatnonzero(~np.isnan(doses[:, variable]))
                     drugs[given] = physiology.kinetics.give(drugs[given], variable, doses[given, variable])
-                latest = by_name(physiology, np.where(executor.holds, executor.running, executor.latest)[active].T)
+                latest = by_name(physiology, executor.current[active].T)
                 sampling, policies = care.sampling(latest), care.treat(latest, care.confounding) if policy.usual else []
                 dosing = [policies[variable - measured] for variable in policy.usual]
                 rates = np.array([*sampling, *(one.propensity for one in dosing)])

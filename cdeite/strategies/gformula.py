@@ -161,9 +161,10 @@ def _rows(
 
 def _require_possible(ensemble: Ensemble, policy: Policy, until: float) -> None:
     if policy.usual and ensemble.care is None:
-        raise DataError("Plan.usual() needs a model of usual care. Fit with usual_care=True.")
+        raise DataError("Plan.usual() and a grace period need a model of usual care. Fit with usual_care=True.")
+    measured = {one.name for one in ensemble.layout.scaling.variables if one.role != "treatment"}
     for rule in policy.rules:
         if until > MOST_REVIEWS * rule.every:
             raise DataError(f"{rule.name!r} every {rule.every:g} is over {MOST_REVIEWS:,} reviews. Review less often.")
-        for name in set(rule.condition.names) - set(ensemble.members[0].modelled):
+        for name in measured.intersection(rule.reads).difference(ensemble.members[0].modelled):
             raise DataError(f"A rule reads {name!r}, which this model does not forecast. Name it in `covariates`.")

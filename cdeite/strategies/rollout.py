@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from scipy.stats import mode
 from torch import Tensor
 
+from cdeite.grid import TOLERANCE
 from cdeite.likelihoods.random_numbers import antithetic
 from cdeite.likelihoods.readings import as_charted, draw_readings
 from cdeite.models.ensemble import Ensemble, Expected, States
@@ -21,9 +22,10 @@ from cdeite.models.treatment import UsualCare
 from cdeite.strategies.appointments import Appointments
 from cdeite.strategies.incidence import Hazards, Survival, across
 from irregular_data.cohort import offsets_of
+from irregular_data.conditions import Known, known_features
 from irregular_data.decision import Decision, Treatments
 from irregular_data.layout import VALUE_LIMIT
-from irregular_data.policy import Executor, Policy, Table, Times, reached
+from irregular_data.policy import Executor, Policy, Table, Times, overlaid, reached
 from solvers.control import Control
 from solvers.schedule import Events, Kind
 
@@ -40,6 +42,7 @@ class Start(NamedTuple):
     static: Float[Tensor, "rows static"]
     latest: Table
     is_visit: Bool[np.ndarray, " rows"]  # Whether usual care has yet to answer a measurement of that very instant.
+    features: Known  # The static ones, as rules read them.
 
     @classmethod
     def of(cls, ensemble: Ensemble, decision: Decision, states: States) -> Start:
@@ -48,7 +51,7 @@ class Start(NamedTuple):
         measured_now = ~history.is_treatment & (history.time == decision.at[history.owner])
         is_visit = np.append(False, measured_now)[history.offsets[1:]] & (history.counts > 0)
         is_visit |= (history.counts == 0) & ~(history.starts < decision.at)  # Doses are ordered as a record starts.
-        return cls(ensemble.without_draws(states), static, decision.latest, is_visit)
+        return cls(ensemble.without_draws(states), static, decision.latest, is_visit, known_features(history.static))
 
 
 class Moment(NamedTuple):
@@ -56,7 +59,7 @@ class Moment(NamedTuple):
 
     expected: Expected
     survival: Survival  # Since the decision.
-    latest: Table  # The last charted values.
+    latest: Table  # The last charted values, and the rates and choices that ran up to this time.
 
 
 class Rollout:
@@ -86,9 +89,10 @@ class Rollout:
         # Hazards and usual care's intensities are read at stops, so those must not be far apart.
         chart, has_intensities = ensemble.chart, ensemble.regression.size or ensemble.care
         pauses = [*reviews, *([chart.horizon * unit / PAUSES] if chart and has_intensities else [])]
-        self.states, self.static, latest, self.is_visit = take(start, self.row)
-        self.executor = Executor(self.layout.scaling.variables, course.take(self.row), policy.rules, latest, pauses)
-        self.unit, self.usual = unit, list(policy.usual)
+        self.states, self.static, latest, self.is_visit, features = take(start, self.row)
+        variables, course = self.layout.scaling.variables, course.take(self.row)
+        self.executor = Executor(variables, course, policy.rules, latest, pauses, features, policy.stops)
+        self.unit, self.policy, self.usual = unit, policy, list(policy.usual)
         self.now, self.appointments = np.zeros(len(self.row)), Appointments(ensemble, self.draw, self.draws)
         # This instant's readings and doses, which the model has yet to be fed.
         self.readings, self.doses = (
@@ -96,6 +100,7 @@ class Rollout:
             np.full(latest.shape, np.nan),
         )
         self.next_usual = np.full(latest.shape, np.inf)  # When usual care next gives each treatment, if not at a visit.
+        self.next_tick = np.full(len(self.row), np.inf)  # The next point of usual care's grid, if doses are shifted.
         self.unsummed = np.zeros(latest.shape)  # Boluses since the last stop that all of a row's lanes share.
         self.shared_stops: list[tuple[np.ndarray, ...]] = []
 
@@ -111,7 +116,7 @@ class Rollout:
             self._treat(stop, reached(end, self.now) & (stop > 0))
             self._book(np.flatnonzero(is_due))
             visit = self.appointments.time * self.unit
-            until = np.minimum(np.minimum(self.executor.next_stop(), visit), self.next_usual.min(1)).clip(max=end)
+            until = np.min([self.executor.next_stop(), visit, self._next_care(visit)], 0).clip(max=end)
             lane, query = (waiting & reached(after, until[:, None])).nonzero()
             if len(lane):
                 assign(answers, (lane, query), self._step(lane, after[query], take(moment, lane))[1])
@@ -161,10 +166,10 @@ class Rollout:
     def _step(self, lanes: Lanes, until: Times, before: Moment) -> tuple[States, Moment]:
         states, expected = self._advance(lanes, until)
         if not self.ensemble.regression.events:
-            return states, Moment(expected, before.survival, self.executor.latest[lanes])
+            return states, Moment(expected, before.survival, self.executor.current[lanes])
         ends = (self._hazards(before.expected), self._hazards(expected))
         step = across(lambda some, at: self._hazards(self._advance(some, at)[1]), lanes, (self.now[lanes], until), ends)
-        return states, Moment(expected, before.survival.then(step), self.executor.latest[lanes])
+        return states, Moment(expected, before.survival.then(step), self.executor.current[lanes])
 
     def _advance(self, lanes: Lanes, until: Times) -> tuple[States, Expected]:
         is_all = np.array_equal(lanes, np.arange(len(self.row)))
@@ -190,6 +195,8 @@ class Rollout:
                 charted[:, variable] = np.where(seen[:, column], own_values[variable], np.nan)
             elif level < 0:
                 charted[:, variable] = as_charted(layout.scaling.scales[variable], self.readings[:, column])
+            else:
+                charted[self.readings[:, column] == 1, variable] = level
         self.executor.note(charted.clip(*layout.scaling.limits))
 
     def _treat(self, stop: int, is_over: Bool[np.ndarray, " lanes"]) -> None:
@@ -207,8 +214,10 @@ class Rollout:
             features, age = self._known_to(care)
             if not stop:  # No earlier stop has drawn a wait that could end at the decision.
                 is_due = care.is_due(features, age, whether) & ~self.is_visit[:, None]
-            chosen = care.decide(features, self.is_visit & care.is_open(age), is_due, (whether, which))
-            doses[:, self.usual] = chosen[:, np.array(self.usual) - first]
+            natural = np.full(doses.shape, np.nan)
+            natural[:, first:] = care.decide(features, self.is_visit & care.is_open(age), is_due, (whether, which))
+            restates = self._tick(stop, care, age) if care.spacing and self.policy.shifts else None
+            doses = overlaid(doses, self.policy.answer(self.now, executor.running, natural, restates))
         executor.give(self.now, np.where(is_over[:, None], np.nan, doses))
         self.doses = np.where(executor.holds, executor.running, np.where(doses > 0, doses, np.nan))
         if care:
@@ -219,6 +228,22 @@ class Rollout:
             (shared, self.now[shared], np.where(executor.holds, self.doses, self.unsummed)[shared])
         )
         self.unsummed[shared] = 0
+
+    def _tick(self, stop: int, care: UsualCare, age: Float[np.ndarray, "lanes 1"]) -> Bool[np.ndarray, " lanes"]:
+        """Which lanes are at a point of usual care's grid, where a rate is a dose even if it does not change."""
+        is_tick, ticks = reached(self.next_tick, self.now) if stop else care.is_open(age), age[:, 0] / care.spacing
+        wait = (np.floor(ticks + 10 * TOLERANCE) + 1 - ticks).round(3) * care.spacing * self.unit
+        self.next_tick = np.where(is_tick | (stop == 0), self.now + wait, self.next_tick)
+        return is_tick
+
+    def _next_care(self, visit: Times) -> Times:
+        """When usual care next acts, if not at a visit."""
+        if self.ensemble.care and np.isfinite(self.next_tick).any():
+            # Round-off must not make two stops of one point of the grid, or its dose would be shifted twice.
+            slack = 10 * TOLERANCE * self.ensemble.care.spacing * self.unit
+            tick = self.next_tick = np.where(abs(visit - self.next_tick) < slack, visit, self.next_tick)
+            self.next_usual = np.where(abs(self.next_usual - tick[:, None]) < slack, tick[:, None], self.next_usual)
+        return np.minimum(self.next_usual.min(1), self.next_tick)
 
     def _book(self, lanes: Lanes) -> None:
         if len(lanes):

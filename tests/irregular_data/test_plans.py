@@ -93,7 +93,7 @@ def test_plans_are_immutable_and_print_as_they_are_written():
         (lambda: given(Plan().choice("mode", "tube")), r"\['cpap', 'mask'\]"),
         (lambda: given(Plan().bolus("fluid", 1, every=1e-9)), "as a rate"),
         (lambda: given({7: Plan()}), "Subject 7"),
-        (lambda: given(Plan().rate("pressor", -1)), "value=-1, and a rate cannot be negative"),
+        (lambda: given(Plan().rate("pressor", -1)), "at -1, and a rate cannot be negative"),
         (lambda: Plan().bolus("fluid", -5), "amount=-5"),
         (lambda: Plan().bolus("fluid", 5, count=3), "time between doses"),
         (lambda: Plan().rate("pressor", 1, start=3, stop=2), "stops at 2 but starts at 3"),

@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 from jaxtyping import Bool, Float
 
+from irregular_data.conditions import is_missing
 from irregular_data.decision import Decision, Plans
 from irregular_data.endings import DEATH
-from irregular_data.plan import Order, Plan
+from irregular_data.orders import Order
+from irregular_data.plan import Plan
 
 Times = Float[np.ndarray, "subjects after"]
 Flags = dict[str, Bool[np.ndarray, "#subjects #plans #after"]]
@@ -32,9 +34,11 @@ def doubtful(decision: Decision, plans: Sequence[Plans], unstated: Sequence[str]
         "the record has not begun by the decision time": ~(decision.cohort.starts <= decision.at)[:, None, None],
         "follow-up had ended, for a reason that may be an event": decision.ended_in(unstated).any(1).reshape(-1, 1, 1),
     }
-    names = [variable.name for variable in decision.cohort.variables]
     for name, reads in _by_name(decision, plans, _read).items():
-        blind = (reads > 0) & np.isnan(decision.latest[:, [names.index(name)]])
+        # A choice that was never made is known to be none of its categories.
+        blind = (
+            (reads > 0) & is_missing(decision.known[name])[:, None] & (name not in decision.cohort.names("treatment"))
+        )
         flags[f"a rule reads {name}, which was never measured"] = blind[..., None] & (after > 0)[:, None]
     return flags
 
@@ -72,4 +76,4 @@ def _first_orders(shared: set[Order], plan: Plan) -> dict[str, float]:
 
 
 def _read(plan: Plan) -> dict[str, float]:
-    return {name: 1 for rule in plan.rules for name in rule.condition.names}
+    return {name: 1 for rule in plan.rules for name in rule.reads}
