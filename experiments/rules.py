@@ -13,7 +13,9 @@ DRUG, AFTER = "norepinephrine", [1, 2, 4, 6]
 ADAPTIVE = {
     "rate rule": Plan.stop().rule(DRUG, "map < 72", 0.15),
     "bolus rule": Plan.stop().rule("fluid", "map < 70 or (heart_rate > 100 and lactate > 2)", 400, every=2),
+    "titration": Plan().titrate(DRUG, "map", low=70, high=80, step=0.03, every=0.5, maximum=0.4),
     "usual care": Plan.usual(),
+    "usual care, shifted": Plan.usual().shift(DRUG, times=1.3, high=0.4),
 }
 ALIKE = {
     "always": (Plan().rule(DRUG, "map < 1000", 0.15), Plan().rate(DRUG, 0.15)),

@@ -34,6 +34,8 @@ class Rule(Protocol):
     def dose(self, known: Known) -> Doses:
         """What one review orders."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Threshold:

@@ -66,6 +66,7 @@ def test_other_conditions_are_refused(text):
     [
         (Plan().rule("fluids", "map < 65", 1), "Did you mean 'fluid'"),
         (Plan().rule("fluid", "mapp < 65", 1), "Did you mean 'map'"),
+        (Plan().rule("fluid", "diagnosis == 'sepsys'", 1), "Did you mean 'sepsis'"),
         (Plan().rule("fluid", "map < 65", 1, every=1e-6), "Review less often"),
     ],
 )
@@ -103,6 +104,52 @@ def test_doses_and_outcomes_follow_the_truth(forecast):
 def test_the_simulated_oracle_agrees_with_the_exact_one():
     always = TEST.predict(at=8, after=AFTER, plans={"plan": Plan().rule(DRUG, "map > 0", 0.2)})
     assert cdeite.metrics.rmse(always, TEST.predict(at=8, after=AFTER, plans={"plan": Plan().rate(DRUG, 0.2)})) < 0.4
+
+
+def test_titrations_shifts_and_grace_periods_follow_the_truth(model):
+    plans = {
+        "titrate": Plan().titrate(DRUG, "map", low=72, high=80, step=0.03, maximum=0.3),
+        "shift": Plan.usual().shift(DRUG, plus=0.05),
+        "grace": Plan.stop().rate(DRUG, 0.2, start=1, grace=2),
+    }
+    cohort, question = (
+        TEST.cohort.subset(range(4)),
+        {"at": dict.fromkeys(range(4), 8), "after": [1, 3, 4], "plans": plans},
+    )
+    results = model.predict(cohort, **question), TEST.predict(**question)
+    ours, true = (one["dose"].sel(treatment=DRUG) for one in results)
+    np.testing.assert_allclose(ours.sel(after=4).mean("subject"), true.sel(after=4).mean("subject"), rtol=0.35)
+    for before, by_deadline, later in (one.sel(plan="grace").mean("subject") for one in (ours, true)):
+        assert before == 0 < by_deadline < 0.4
+        np.testing.assert_allclose(later - by_deadline, 0.2)
+
+
+def without_changes(monkeypatch, model):
+    care = model.fitted.ensemble.care
+    monkeypatch.setattr(care, "decide", lambda features, is_visit, is_due, uniforms: np.full(is_due.shape, np.nan))
+
+
+def test_off_a_grid_a_rate_that_usual_care_leaves_alone_is_shifted_once(model, monkeypatch):
+    without_changes(monkeypatch, model)
+    plans = {"usual": Plan.usual().shift(DRUG, plus=0.1), "fixed": Plan().shift(DRUG, plus=0.1)}
+    forecast = model.predict(TEST.cohort.subset([0, 1]), at=8, after=2, plans=plans)
+    assert_same(forecast.sel(plan="usual"), forecast.sel(plan="fixed"))
+
+
+def test_on_a_grid_each_point_is_shifted_and_rules_see_simulated_categories(monkeypatch):
+    random, rows = np.random.default_rng(0), pd.MultiIndex.from_product([range(30), 0.7 * np.arange(8)])
+    table = rows.to_frame(index=False, name=["subject", "time"]).assign(
+        y=random.normal(size=240), rhythm=random.choice(["af", "sinus"], 240), a=random.integers(1, 4, 240), b=1
+    )
+    cohort = cdeite.read_visits(table, outcomes=["y"], treatments={"a": "rate", "b": "bolus"}, time_unit="day")
+    monkeypatch.setattr("cdeite.training.loop.LEAST_UPDATES", 1)
+    model = cdeite.GCDE(horizon=3, usual_care=True, linear=False, **QUICK).fit(cohort)
+    without_changes(monkeypatch, model)
+    plans = {"shift": Plan.usual().shift("a", plus=1), "rule": Plan().rule("b", "rhythm == 'af'", 1, every=0.7)}
+    for at, added in [(1.4, 0.7 * (1 + 2 + 3)), (1.75, 0.7 * (1 + 2) + 0.35 * 3)]:
+        dose = model.predict(cohort.subset([0]), at=at, after=2.1, plans=plans)["dose"].sel(subject=0, after=2.1)
+        np.testing.assert_allclose(dose.sel(treatment="a") @ xr.DataArray([1, -1], dims="plan"), added, atol=1e-4)
+        assert 0 < dose.sel(plan="rule", treatment="b") < 3
 
 
 def test_later_rows_batch_mates_and_other_queries_change_nothing(model, forecast):
