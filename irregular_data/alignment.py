@@ -72,7 +72,17 @@ def renamed(static: pd.DataFrame, features: dict[str, tuple[str, ...]]) -> pd.Da
             columns[spelt[name]] = column.map(lambda label, labels=labels: labels.get(label, label)).astype("category")
         else:
             columns[spelt[name]] = column
-    return pd.DataFrame(columns, static.index)
+    return with_features(pd.DataFrame(columns, static.index), features)
+
+
+def with_features(static: pd.DataFrame, features: dict[str, tuple[str, ...]]) -> pd.DataFrame:
+    """With each of these features and categories, so that what a rule may name does not depend on who is asked."""
+    static = static.reindex(columns=list(features))
+    for name, labels in features.items():
+        if labels and static[name].dtype.kind not in "biuf":
+            column = static[name].astype("category")
+            static[name] = column.cat.add_categories([label for label in labels if label not in column.cat.categories])
+    return static
 
 
 def _in_order(cohort: Cohort) -> Cohort:

@@ -25,7 +25,7 @@ SECTIONS = {"data": None, "model": None, "forecast": ("at", "after", "level"), "
 READERS = {name: f"read_{name}" for name in ("events", "visits", "periods", "nonmem", "mimic", "meds", "omop")}
 READERS["cohort"] = "load_cohort"
 BASES = ("continue", "stop", "observed", "usual")
-ORDERS = ("rate", "bolus", "choice", "rule")
+ORDERS = ("rate", "bolus", "choice", "shift", "rule", "titrate")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import ndtri
 
-from cdeite.diagnostics.backtest import EDGES, Backtest
+from cdeite.diagnostics.forecast_errors import EDGES, ForecastErrors
 from cdeite.diagnostics.shared_error import shared_error
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
@@ -45,7 +45,7 @@ class Calibration:
         if not outcomes:
             return cls(np.ones((2, 0, bins, len(LEVELS))), np.zeros(0))
         subjects = data.validation.repeat(min(-(-DECISIONS // len(data.validation)), PER_SUBJECT))
-        held_out = Backtest.of(ensemble, data, subjects, 1 / 3, random)
+        held_out = ForecastErrors.of(ensemble, data, subjects, 1 / 3, random)
         errors, ratios = abs(held_out.errors), np.empty((2, outcomes, bins, len(LEVELS)))
         for outcome in range(outcomes):
             overall = _ratios(errors[:, outcome], np.ones(len(LEVELS)))

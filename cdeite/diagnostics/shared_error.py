@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from sklearn.ensemble import ExtraTreesRegressor
 
-from cdeite.diagnostics.backtest import Backtest
+from cdeite.diagnostics.forecast_errors import ForecastErrors
 from cdeite.likelihoods.gaussian import TAIL
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
@@ -20,7 +20,7 @@ SURE = 2.33  # The z-score over persons that counts. One fit in a hundred gets w
 
 
 def shared_error(
-    ensemble: Ensemble, data: TrainingData, held_out: Backtest, random: np.random.Generator
+    ensemble: Ensemble, data: TrainingData, held_out: ForecastErrors, random: np.random.Generator
 ) -> Float[np.ndarray, " outcomes"]:
     """After a change of treatment, as a share of a measurement's standard deviation. 0 unless it is sure."""
     shares = np.zeros(data.layout.outcomes)
@@ -30,7 +30,7 @@ def shared_error(
     if not len(treated):
         return shares
     subjects = data.thinned(treated[:: 1 + len(treated) // DECISIONS], MOST_EVENTS)
-    trained = Backtest.of(ensemble, data, subjects, 1, random)
+    trained = ForecastErrors.of(ensemble, data, subjects, 1, random)
     for outcome in range(len(shares)):
         (rows, errors, _), (new, seen, person) = (_examples(data, one, outcome) for one in (trained, held_out))
         if min(len(errors), len(seen)) < LEAST_PERSONS:
@@ -43,7 +43,7 @@ def shared_error(
     return shares
 
 
-def _examples(data: TrainingData, backtest: Backtest, outcome: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _examples(data: TrainingData, backtest: ForecastErrors, outcome: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each target after a change: what was known at the decision, the error, and the person.
 
     Nothing later may be read, not even a dose or the target's own time, since those answer the error.

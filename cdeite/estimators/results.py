@@ -127,6 +127,7 @@ class Answer:
         }
         values |= {"support": support, "flagged": reason != "", "reason": reason}
         shared = {name: plan for name, plan in self.plans.items() if isinstance(plan, Plan) and not plan.adaptive}
+        shared = {name: plan for name, plan in shared.items() if not plan.shifts}  # Their doses differ by subject.
         doses = {str(name): self._doses(plan) for name, plan in shared.items()}
         bases = {str(name): plan.base for name, plan in shared.items()}
         result = self.dataset(values, DIMENSIONS, level, doses=json.dumps(doses), bases=json.dumps(bases))

@@ -16,6 +16,7 @@ from cdeite.models.ensemble import States
 from cdeite.models.state import beginning, concatenate, take
 from cdeite.streaming.record import Record, Snapshot
 from cdeite.streaming.store import PatientStore
+from irregular_data.alignment import with_features
 from irregular_data.cohort import Cohort, offsets_of
 from irregular_data.cohort_data import if_any
 from irregular_data.decision import Decision
@@ -69,6 +70,7 @@ class Replay:
             np.append(old[index], new[name][since])[order]
             for index, name in [(0, "time"), (1, "variable"), (2, "value"), (3, "censored"), (0, "reported")]
         )
+        static = pd.DataFrame([record.static for record in self.records], pd.RangeIndex(len(pairs)))
         spans = [(np.fmin(record.start, point.began), record.followed_until, record.reason) for record, point in pairs]
         return replace(
             roster,
@@ -79,7 +81,7 @@ class Replay:
             value=value,
             reported=reported,
             censored=if_any(sides.astype(np.int8)),
-            static=pd.DataFrame([record.static for record in self.records], pd.RangeIndex(len(pairs))),
+            static=with_features(static, {one.name: one.categories for one in self.fitted.scaling.static}),
             last=np.array([record.last for record in self.records]),
             followed=pd.DataFrame(spans, columns=["start", "stop", "reason"]),
         )

@@ -164,6 +164,15 @@ def test_each_subject_may_have_a_plan_of_its_own(model, forecast):
     np.testing.assert_allclose(mixed["mean"][0], model.predict(TEST.cohort, at=8, after=AFTER)["mean"][0, 0], atol=1e-3)
 
 
+def test_a_rule_may_name_a_static_category_that_nobody_asked_about_has(model):
+    alone = read(TEST.events.query("subject == 3 and variable != 'age'"))
+    when = " and ".join(f"diagnosis != {label!r}" for label in WORLD.cohort.static["diagnosis"].cat.categories)
+    question = {"at": 8, "after": 0.5, "plans": Plan().rule("fluid", f"{when} or age > 0", 100)}
+    for forecast in (model.predict(alone, **question), model.stream(alone).predict(**question)):
+        assert forecast["dose"].sel(treatment="fluid") == 0
+        assert forecast["flagged"].all()
+
+
 def test_reviews_are_in_the_unit_of_the_cohort(model):
     rows = TEST.events.query("subject < 3")
     hours, minutes = (

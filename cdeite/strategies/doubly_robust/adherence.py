@@ -6,7 +6,7 @@ import numpy as np
 
 from cdeite.strategies.doubly_robust.follow_up import MOST_STEPS, SAME, FollowUp, Mask, Rows, Times, snapped
 from irregular_data.decision import Decision, Plans
-from irregular_data.policy import Executor, Policy, Table, grouped, split
+from irregular_data.policy import Executor, Policy, Table, grouped, overlaid, split
 
 OFF_GRID = 0.05  # If more of the real changes than this fall within steps, only weights can adjust for them.
 IN_RANGE = 0.95  # A regression is not trusted with a plan that has fewer of its doses within the real ones' range.
@@ -16,7 +16,7 @@ def _executors(decision: Decision, plans: Plans, horizon: float) -> list[tuple[R
     """One for each policy, with the subjects that it treats."""
     course, policies = split(decision, plans, horizon)
     return [
-        (lanes, policy, Executor(decision.cohort.variables, course.take(lanes), policy.rules, decision.latest[lanes]))
+        (lanes, policy, Executor.of(decision, course, policy, lanes))
         for policy, lanes in grouped(policies).items()
     ]
 
@@ -42,23 +42,18 @@ class Adherence(NamedTuple):
 
     @classmethod
     def of(cls, real: FollowUp, decision: Decision, plans: Plans) -> "Adherence":
-        changes = (real.given != real.running).any(1)
-        ordered, first = real.running.copy(), real.first_treatment
+        changes, ordered = (real.given != real.running).any(1), real.running.copy()
         for lanes, policy, executor in _executors(decision, plans, real.grid[-1]):
-            usual = np.array(policy.usual, int) - first
             own = np.isin(real.lane, lanes)
-            ordered[np.ix_(own, usual)] = real.given[np.ix_(own, usual)]
-            for time, segments in zip(real.grid, real.steps, strict=False):
-                rows = segments[real.is_first[segments] & own[segments]]
-                lane, now = lanes.searchsorted(real.lane[rows]), np.full(len(lanes), time + SAME * real.grid[-1])
-                executor.latest[lane, :first] = real.measured(rows, real.start[rows])
-                doses = executor.due(now)
-                executor.give(now, doses)
-                if changes[segments[real.is_first[segments]]].any() or not np.isnan(doses).all():
-                    planned = np.where(executor.holds, np.nan_to_num(executor.running, nan=-1), np.nan_to_num(doses))
-                    planned = planned[lane, first:]
-                    planned[:, usual] = real.given[np.ix_(rows, usual)]
-                    ordered[rows] = planned
+            rows = np.flatnonzero(own & changes & ~real.is_first)
+            natural = np.where(real.given[rows] != real.running[rows], real.given[rows], np.nan)
+            ordered[rows] = overlaid(ordered[rows], _answer(policy, real, rows, real.start[rows], natural))
+            for step, segments in enumerate(real.steps):
+                first = segments[real.is_first[segments]]
+                planned, is_due = _orders(executor, policy, real, step, lanes, first[own[first]])
+                # Where neither the plan nor anyone in the cohort acts, there is no decision to model.
+                if is_due or not step or changes[first].any():
+                    ordered[first[own[first]]] = planned
         deviates = ~np.isclose(ordered, real.given, atol=0).all(1)
         is_inside = ((real.given.min(0) <= ordered) & (ordered <= real.given.max(0))).all(1)
         shares = [is_inside[rows[real.is_first[rows]]].mean() if len(rows) else 0 for rows in real.steps]
@@ -70,3 +65,21 @@ class Adherence(NamedTuple):
         left = np.where(real.event < 0, real.end, np.inf)
         np.minimum.at(left, real.lane[self.deviates], real.start[self.deviates])
         return len(left) - np.sort(left).searchsorted(real.grid[1:])
+
+
+def _orders(executor: Executor, policy: Policy, real: FollowUp, step: int, lanes: Rows, rows: Rows) -> tuple[Table, bool]:
+    """The plan's treatments as a step starts, and whether it had an order then. Rules see the real record."""
+    lane, first, governed = lanes.searchsorted(real.lane[rows]), real.first_treatment, np.array(policy.governed, int)
+    executor.latest[lane, :first] = real.measured(rows, real.start[rows])
+    executor.running[np.ix_(lane, governed)] = real.running[np.ix_(rows, governed - first)]
+    stop, time = executor.next_stop(), real.grid[step]
+    now = np.where(abs(stop - time) <= SAME * real.grid[-1], stop, time)
+    executor.give(now, doses := executor.due(now))
+    planned = np.where(executor.holds, np.nan_to_num(executor.running, nan=-1), np.nan_to_num(doses))[lane, first:]
+    return overlaid(planned, _answer(policy, real, rows, now[lane], real.given[rows])), not np.isnan(doses).all()
+
+
+def _answer(policy: Policy, real: FollowUp, rows: Rows, now: Times, natural: Table) -> Table:
+    """The policy's answer to the real orders. Its tables have a column for every variable."""
+    running, natural = (np.pad(part, ((0, 0), (real.first_treatment, 0))) for part in (real.running[rows], natural))
+    return policy.answer(now, running, natural)[:, real.first_treatment :]

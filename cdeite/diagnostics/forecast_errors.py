@@ -17,7 +17,7 @@ from irregular_data.plan import Plan
 EDGES = np.array([0, 0.1, 0.25, 0.5, 1])  # Bins, as shares of the horizon.
 
 
-class Backtest(NamedTuple):
+class ForecastErrors(NamedTuple):
     decision: Decision
     person: Int[np.ndarray, " decisions"]
     errors: Float[np.ndarray, "decisions outcomes targets"]  # In standard deviations. NaN where there is no target.
@@ -28,7 +28,7 @@ class Backtest(NamedTuple):
     @classmethod
     def of(
         cls, ensemble: Ensemble, data: TrainingData, subjects: Positions, at_doses: float, random: np.random.Generator
-    ) -> "Backtest":
+    ) -> "ForecastErrors":
         """A target is the first measurement after a random time, so that closely watched stretches do not dominate.
 
         `at_doses` is the share of decisions that fall on a treatment.
