@@ -4,7 +4,7 @@ Each landmark in a real record gets one simulated course. Their charts are compa
 so it makes no difference that sicker patients are measured more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -12,12 +12,14 @@ from jaxtyping import Float, Int
 
 from cdeite.diagnostics.associations import critical_z
 from cdeite.diagnostics.checks import FALSE_ALARMS, Check
+from cdeite.likelihoods.event_times import Intervals, event_intervals, expected_share
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
-from cdeite.models.state import map_state
+from cdeite.models.state import map_state, take
 from cdeite.models.treatment import UsualCare
 from cdeite.strategies.fixed_plans import encode_histories
 from cdeite.strategies.rollout import Moment, Rollout, Start
+from irregular_data.cohort import Cohort
 from irregular_data.decision import Decision, Treatments
 from irregular_data.endings import endings
 from irregular_data.last_values import last_values
@@ -44,7 +46,8 @@ def check_natural_course(ensemble: Ensemble, data: TrainingData) -> list[Check]:
         return []
     # A little short of the horizon, so that no time falls on a grid of visits.
     after = 0.999 * min(data.horizon, MOST_STOPS) * data.layout.scaling.time_scale * np.arange(1, TIMES + 1) / TIMES
-    subjects, at = _landmarks(data, after[-1])
+    recorded = _recording(data.cohort, ensemble.regression.events)
+    subjects, at = _landmarks(data, after[-1], at_visits=bool(recorded.most.any()))
     if not len(subjects):
         return []
     decision, kept = Decision(data.cohort.take(subjects), at), ensemble.care
@@ -56,12 +59,21 @@ def check_natural_course(ensemble: Ensemble, data: TrainingData) -> list[Check]:
     checks = doses if kept else []
     if all(check.passed for check in doses):  # Courses under the wrong doses say nothing of the other models.
         checks += _outcomes(ensemble, decision, after, courses, person)
-        checks += _events(ensemble, decision, after, courses, person)
+        checks += _events(ensemble, decision, after, courses, person, take(recorded, subjects))
     return checks
 
 
-def _landmarks(data: TrainingData, reach: float) -> tuple[Int[np.ndarray, " landmarks"], Column]:
-    """Held-out subjects, each several times over, at times that do not depend on how their own records go on."""
+def _recording(cohort: Cohort, events: Sequence[str]) -> Intervals:
+    if not events:
+        return Intervals(*np.zeros((2, len(cohort))))
+    return event_intervals(cohort, endings(cohort, events)[:, None] == np.arange(len(events)))
+
+
+def _landmarks(data: TrainingData, reach: float, at_visits: bool) -> tuple[Int[np.ndarray, " landmarks"], Column]:
+    """Held-out subjects, each several times over, at times that do not depend on how their own records go on.
+
+    Where events are recorded late, only `at_visits` is a subject known to be free of them.
+    """
     cohort, random = data.cohort, np.random.default_rng(data.seed)
     entry = cohort.starts if cohort.followed is None else np.fmax(cohort.starts, cohort.followed["start"].to_numpy())
     subjects = data.validation.repeat(np.clip(LANDMARKS // len(data.validation), 1, PER_SUBJECT))
@@ -69,6 +81,8 @@ def _landmarks(data: TrainingData, reach: float) -> tuple[Int[np.ndarray, " land
     room = max(np.nanquantile(cohort.ends - entry, 0.6) - reach, 0)
     at = entry[subjects] + room * random.random(len(subjects))
     kept = np.flatnonzero(at < cohort.ends[subjects])
+    if at_visits:
+        at = np.fmax.reduce(np.column_stack([entry[subjects], last_values(cohort, subjects, at)[1]]), 1)
     kept = kept[: len(kept) // 2 * 2]  # Random numbers come in antithetic pairs.
     return subjects[kept], at[kept]
 
@@ -130,17 +144,21 @@ def _outcomes(
 
 
 def _events(
-    ensemble: Ensemble, decision: Decision, after: np.ndarray, courses: Moment, person: Persons
+    ensemble: Ensemble, decision: Decision, after: np.ndarray, courses: Moment, person: Persons, recorded: Intervals
 ) -> Iterator[Check]:
-    """Each event's count, against the simulated hazard among survivors over the time that each patient was followed."""
+    """Each event's count, against the simulated hazard among survivors over the time that each patient was at risk.
+
+    An event that was recorded late ends that time where it is expected to have happened.
+    """
     cohort, events = decision.cohort, ensemble.regression.events
-    incidence = courses.survival.incidence[:, :, 0]
-    followed = np.diff(np.minimum((cohort.ends - decision.at)[:, None], after), prepend=0)
-    at_risk = np.diff(courses.survival.event_free_time[:, :, 0], prepend=0)
+    risks = np.nansum(np.diff(courses.survival.incidence[:, :, 0], axis=1, prepend=0), 0)
+    hazards = risks / np.nansum(np.diff(courses.survival.event_free_time[:, :, 0], prepend=0), 0)[:, None]
+    left, right = ((cohort.ends - lead - decision.at).clip(min=0) for lead in recorded)
+    before, by = (np.diff(np.minimum(end[:, None], after), prepend=0) @ hazards for end in (left, right))
+    cumulative = before + (by - before) * expected_share((by - before).sum(1, keepdims=True))
+    in_reach = np.divide(after[-1] - left, right - left, out=1.0 * (right <= after[-1]), where=right > left).clip(0, 1)
     for place, name in enumerate(events):
-        happened = (endings(cohort, events) == place) & (cohort.ends <= decision.at + after[-1])
-        risk = np.diff(incidence[..., place], prepend=0)
-        expected = np.nansum(risk, 0) / np.nansum(at_risk, 0) @ followed.T
+        happened, expected = (endings(cohort, events) == place) * in_reach, cumulative[:, place]
         ratio = (expected.sum() + 0.5) / (happened.sum() + 0.5)
         z = _z(person, (expected - happened).sum(), expected - happened)
         fault = f"{name} is too {'rare' if ratio < 1 else 'common'}"
