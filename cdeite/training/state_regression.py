@@ -24,7 +24,8 @@ from irregular_data.privacy import HANDFUL
 from solvers.control import Control
 
 PROBES, MOST_PROBES = 24, 100_000  # Times at which the state is read: for each subject, and in all.
-EM_ROUNDS = 3
+EM_ROUNDS, MOST_EM_ROUNDS = 3, 10  # It takes more where most of those at risk have the event within one interval.
+EM_SETTLED = 0.002  # The mean change in the events' expected shares of their intervals.
 MOST_MODIFICATIONS = 64  # Products of a static feature and an exposure that one regression takes.
 SURE = 3.5  # The z-score of one that is beyond doubt.
 ARTEFACT = 10  # Times the 99th percentile of an amount's positive values.
@@ -133,14 +134,17 @@ def _fit_hazards(ensemble: Ensemble, data: TrainingData, batches: list[Positions
     table, ends = torch.cat(rows), np.cumsum(counts + 1) - 1
     seen, exposure = np.zeros((len(table), len(events)), bool), np.full(len(table), spacing)
     seen[ends], share = happened, np.full(len(ends), 0.5)
-    for _ in range(EM_ROUNDS if (right > left).any() else 1):
+    for done in range(MOST_EM_ROUNDS if (right > left).any() else 1):
         # With no exposure at all, an event in a state that no probe saw would have an unbounded hazard.
         exposure[ends] = np.maximum(share * (right - left), spacing / 100)
         for place, own in enumerate(seen.T):
             _fit(
                 model, slice(place, place + 1), Hazard(), table, torch.tensor(np.column_stack([exposure, own])), random
             )
-        share = expected_share(np.nan_to_num(model.hazards(model(table[ends]))[:, 0].sum(1)) * (right - left))
+        hazard, before = np.nan_to_num(model.hazards(model(table[ends]))[:, 0].sum(1)), share
+        share = expected_share(hazard * (right - left))
+        if done + 1 >= EM_ROUNDS and abs(share - before)[right > left].mean() < EM_SETTLED:
+            break
 
 
 def measured_until(data: TrainingData) -> float | None:

@@ -88,7 +88,8 @@ class PeriodRows:
                 for row in np.flatnonzero((value == 1) & (ending >= 0))[:1]:
                     raise DataError(f"{table.place(row)}: {self._both(ending[row], place)}")
                 ending[value == 1] = place
-                unknown = unknown | (np.isnan(value) & (role != CENSORING))
+                if role != CENSORING and (value == 0).any():  # In a column of ones and blanks, a blank means no.
+                    unknown = unknown | np.isnan(value)
         # A binary outcome may be carried forward too, like the event that it stands for.
         unread = [*(options.static or []), *(name for name, kind in options.outcomes.items() if kind == "binary")]
         columns = [name for name in table.columns if name.startswith("=") and name[1:] not in unread]
@@ -99,7 +100,7 @@ class PeriodRows:
     def _indicator(self, table: Table, role: str) -> Float[np.ndarray, " rows"]:
         read = values_of(table.with_columns(value=table[role]).only("value"), self.parser.options)
         value, words = read.number, ANSWERS | (LTMLE if role == CENSORING else {})
-        if read.word is not None:
+        if read.word is not None and read.words is not None:
             meant = np.array([words.get(word.lower(), np.nan) for word in read.words.to_pylist()])
             value = np.where(read.word < 0, value, meant[read.word])
         table.refuse(

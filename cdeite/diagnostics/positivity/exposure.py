@@ -39,8 +39,7 @@ class Drugs:
             (index, category)
             for index, variable in enumerate(self.scaling.variables)
             if variable.role == "treatment"
-            for category in range(len(variable.categories))
-            or SIDES.get(variable.kind, [AMOUNT])
+            for category in range(len(variable.categories)) or SIDES.get(variable.kind, [AMOUNT])
         ]
         return np.array(rows, np.int64).reshape(-1, 2).T.copy()
 
