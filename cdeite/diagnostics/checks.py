@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from cdeite.diagnostics.associations import (
+from cdeite.models.associations import (
     SUMMARIES,
     Table,
     baseline_at_knots,

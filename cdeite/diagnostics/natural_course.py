@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from cdeite.diagnostics.associations import critical_z
+from cdeite.models.associations import critical_z
 from cdeite.diagnostics.checks import FALSE_ALARMS, Check
 from cdeite.likelihoods.event_times import Intervals, event_intervals, expected_share
 from cdeite.models.data import TrainingData

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from cdeite.diagnostics.associations import (
+from cdeite.models.associations import (
     SUMMARIES,
     Observations,
     baseline_at_knots,

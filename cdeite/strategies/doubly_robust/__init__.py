@@ -13,7 +13,9 @@ from cdeite.strategies.doubly_robust.basis import Basis
 from cdeite.strategies.doubly_robust.curves import Curves
 from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, Times, regular_grid
-from cdeite.strategies.doubly_robust.sequential import LEAST_EFFECTIVE, Sequence
+from cdeite.strategies.doubly_robust.sequential import scores
+from cdeite.strategies.doubly_robust.steps import Steps
+from cdeite.strategies.doubly_robust.balancing import LEAST_EFFECTIVE, balance
 from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data import splitting
 from irregular_data.decision import Decision, Plans
@@ -52,16 +54,16 @@ class DoublyRobust:
         steps = min(possible, max(int(grid.searchsorted(until - SAME * grid[-1])), 1))
         return (real, plan, steps) if steps else None
 
-    def curves(self, real: FollowUp, plan: Adherence, steps: int) -> Curves:
+    def curves(self, real: FollowUp, plan: Adherence, most: int) -> Curves:
         if (key := real.grid.tobytes()) not in self._filtered:
             filtered = Filtered.of(self.ensemble, self.decision, real, self.columns)
             self._filtered[key] = Basis(self.ensemble.layout, real, self.columns, filtered.summary), filtered
         (basis, filtered), events = self._filtered[key], len(self.ensemble.regression.events)
         folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
-        sequence = Sequence(basis, plan, Weights.of(basis, plan, folds), events)
-        balanced = sequence.balance(steps)
+        steps = Steps(basis, plan, Weights.of(basis, plan, folds), events)
+        balanced = balance(steps, most)
         # Centred, since a weight's noise is multiplied by the value.
         is_there = (real.grid <= real.end[:, None])[..., None]
         centre = (filtered.outcomes * is_there).sum(0) / is_there.sum(0).clip(min=1)
-        scores = sequence.scores(balanced, filtered.outcomes - centre, folds)
-        return Curves.of(real.grid, scores, balanced, filtered, centre)
+        totals = scores(steps, balanced, filtered.outcomes - centre, folds)
+        return Curves.of(real.grid, totals, balanced, filtered, centre)

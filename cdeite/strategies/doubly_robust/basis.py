@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Float
 
+from cdeite.models.associations import residuals, z_scores
 from cdeite.strategies.doubly_robust.follow_up import FollowUp, Rows
 from irregular_data.layout import Layout
 from irregular_data.policy import Table
@@ -13,6 +15,8 @@ from solvers.schedule import Kind
 
 KNOTS = np.array([-1.0, -0.33, 0.33, 1.0])  # In standard units.
 LIMIT = 4.0
+FREE = 0.1  # The ridge penalty on a treatment's own effect.
+CUTS, MOST_CUTS, SURE, MOST_ROWS = 39, 8, 4.0, 20_000  # Cut-offs tried on each feature, and kept if past this z-score.
 MOST_CURVED, MOST_PAIRED = 16, 6  # The features that may bend and modify effects, and those that may interact.
 
 Features = Float[np.ndarray, "rows features"]
@@ -45,15 +49,52 @@ class Basis:
     @cached_property
     def straight(self) -> int:
         """How many features precede the splines and products."""
-        return 1 + 2 * self.actions + len(self.columns) + self._static.shape[1] + self.summary.shape[2]
+        return 1 + 2 * self.actions + len(self.columns) + self._static.shape[1] + self._extra
+
+    def penalty(self, straight: float, curved: float) -> Float[np.ndarray, " features"]:
+        """A ridge penalty for each feature."""
+        penalty = np.full(self._width, float(curved))
+        penalty[: self.straight], penalty[: 1 + self.actions], penalty[0] = straight, FREE, 1e-6
+        return penalty
+
+    @cached_property
+    def _width(self) -> int:
+        return self(np.zeros(1, int), self.real.given[:1]).shape[1]
+
+    @property
+    def _extra(self) -> int:
+        return len(self._cut_offs[0]) + self.summary.shape[2]
+
+    @cached_property
+    def _cut_offs(self) -> tuple[Rows, Float[np.ndarray, " cuts"]]:
+        """Guidelines treat past a cut-off, which a spline would blur. These are the ones that the treatments show."""
+        real = self.real
+        rows = np.flatnonzero(real.is_visit | (real.given != real.running).any(1) | (real.start == 0))
+        rows = rows[:: 1 + len(rows) // MOST_ROWS]
+        state = np.column_stack([self._latest[rows], self._static[real.lane[rows]]])[:, :MOST_CURVED]
+        column = np.flatnonzero(self._is_graded[: state.shape[1]]).repeat(CUTS)
+        cut = np.quantile(state[:, column[::CUTS]], np.arange(1, CUTS + 1) / (CUTS + 1), 0).T.ravel()
+        table = torch.from_numpy(np.column_stack([state[:, column] > cut, self._doses(real.given[rows])]))
+        given = torch.from_numpy(np.column_stack([np.ones(len(rows)), self._doses(real.running[rows]), state]))
+        person, kept = torch.from_numpy(real.cohort.persons[real.lane[rows]]), list[int]()
+        while len(kept) < MOST_CUTS and len(cut) and self.actions:
+            table = residuals(table, given)
+            z = z_scores(person, table[:, : len(cut)], table[:, len(cut) :]).abs().amax(1).nan_to_num()
+            z[kept] = 0
+            if not z.max() > SURE:
+                break
+            kept.append(int(z.argmax()))
+            given = table[:, kept[-1:]]
+        return column[kept], cut[kept]
 
     def _expand(self, rows: Rows, latest: Features, running: Table, given: Table) -> Features:
         lane, step = self.real.lane[rows], self.real.step[rows]
         state, before, doses = np.column_stack([latest, self._static[lane]]), self._doses(running), self._doses(given)
-        straight = [np.ones((len(rows), 1)), doses, before, state, self.summary[lane, step]]
+        is_past = state[:, self._cut_offs[0]] > self._cut_offs[1]
+        straight = [np.ones((len(rows), 1)), doses, before, state, is_past, self.summary[lane, step]]
         numbers = np.column_stack([state[:, :MOST_CURVED], doses])[:, self._is_graded]
         left, right = np.triu_indices(min(state.shape[1], MOST_PAIRED), 1)
-        modifiers, centred = np.column_stack([state[:, :MOST_CURVED], before]), doses - self._usual_doses
+        modifiers, centred = np.column_stack([state[:, :MOST_CURVED], is_past, before]), doses - self._usual_doses
         # Each hinge opens away from the centre, so that it is 0 for most rows.
         curved = [((numbers[..., None] - KNOTS) * np.sign(KNOTS)).clip(min=0), centred[..., None] * modifiers[:, None]]
         curved = [part.reshape(len(rows), part.shape[1] * part.shape[2]) for part in curved]

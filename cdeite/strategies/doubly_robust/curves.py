@@ -8,7 +8,7 @@ from scipy.integrate import cumulative_trapezoid
 
 from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import Times, snapped
-from cdeite.strategies.doubly_robust.sequential import WEIGHTED, Balanced
+from cdeite.strategies.doubly_robust.balancing import WEIGHTED, Balanced
 
 LEAST_SURVIVAL = 0.05  # Below this, an outcome among the survivors is too unsteady a ratio.
 

@@ -1,0 +1,75 @@
+"""Each step of follow-up as a row for each subject, whatever happened within it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.sparse import csr_array
+
+from cdeite.strategies.doubly_robust.adherence import Adherence
+from cdeite.strategies.doubly_robust.basis import Basis, Features
+from cdeite.strategies.doubly_robust.weights import Weights
+
+Values = Float[np.ndarray, " rows"]
+
+
+class Step(NamedTuple):
+    """The subjects who begin one step."""
+
+    lane: Int[np.ndarray, " rows"]
+    observed: Features  # With the treatment that they were given.
+    adhering: Values
+    # The rest are weighted for those who left during the step.
+    events: Float[np.ndarray, "rows events"]
+    completing: Values
+    returning: Values
+    onward: Features  # Times the next step's coefficients, this is the expected result from then on.
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """A step is built when it is asked for, since a large cohort's would not all fit in memory."""
+
+    basis: Basis
+    plan: Adherence
+    weights: Weights
+    events: int
+
+    def __getitem__(self, index: int) -> Step:
+        """A subject who leaves counts with what was expected at that point, which those who stay then cancel."""
+        real, rows, (_, staying, returning) = self.basis.real, self.basis.real.steps[index], self.weights
+        is_first = real.is_first[rows]
+        first, row = rows[is_first], is_first.cumsum() - 1
+        after, rank = staying[rows], np.arange(len(rows)) - np.flatnonzero(is_first)[row]
+        for place in (np.flatnonzero(rank == one) for one in range(1, rank.max() + 1)):
+            after[place] = np.minimum(after[place] * after[place - 1], self.cap)
+        last, final = rows[np.roll(is_first, -1)], after[np.roll(is_first, -1)]
+        completing = final * real.completes[last]
+        carried, ordered = completing * returning[last], self.plan.ordered[first]
+
+        lost = np.where(is_first, 1, np.roll(after, 1)) - after
+        some = np.flatnonzero(lost)
+        totals = csr_array((lost[some], (row[some], np.arange(len(some)))), (len(first), len(some)))
+        onward = totals @ self.basis(rows[some], ordered[row[some]])
+        some = np.flatnonzero(completing != carried)
+        onward[some] += (completing - carried)[some, None] * self.basis.closing(last[some], ordered[some])
+        some = np.flatnonzero((carried > 0) & ~real.is_final[last])
+        onward[some] += carried[some, None] * self.basis(last[some] + 1, self.plan.ordered[last[some] + 1])
+
+        events = final[:, None] * (real.ending[last, None] == np.arange(self.events))
+        observed = self.basis(first, real.given[first])
+        return Step(real.lane[first], observed, self.weights.adhering[first], events, completing, carried, onward)
+
+    @cached_property
+    def planned(self) -> Features:
+        """Everyone at the decision, with the plan's first orders."""
+        first = np.flatnonzero(self.basis.real.start == 0)
+        return self.basis(first, self.plan.ordered[first])
+
+    @property
+    def cap(self) -> float:
+        """The bound on a weight of Gruber and others (2022). It rises with the cohort, so its bias vanishes."""
+        count = len(self.basis.real.end)
+        return float(np.sqrt(count) * np.log(count) / 5)
