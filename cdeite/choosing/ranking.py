@@ -1,4 +1,4 @@
-"""Rank candidate plans, or search a grid of drugs, doses and start times."""
+"""Rank candidate plans, or search a grid of doses, schedules and rules."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from cdeite.choosing.aims import SCORE_DRAWS, Aim
+from cdeite.choosing.candidates import Label, candidates, dose_grids, rule_grids
 from cdeite.estimators.endpoints import RESERVED
 from cdeite.estimators.estimator import Estimator
 from cdeite.estimators.fitted import CHUNK_EVENTS, Fitted, named
@@ -77,9 +78,13 @@ def rank(
 def search(
     model: Estimator,
     cohort: Cohort,
-    doses: Mapping[str, Sequence[float]],
+    doses: Mapping[str, Sequence[float]] | None = None,
     *,
     starts: Sequence[float] = (0,),
+    every: float | Sequence[float] | None = None,
+    count: int | Sequence[int] | None = None,
+    rules: Mapping[str, Mapping[str, Any]] | None = None,
+    combine: int = 1,
     base: Plan | None = None,
     aim: Aim,
     at: Any = None,
@@ -88,36 +93,39 @@ def search(
     allow_flagged: bool = False,
     level: float = 0.9,
 ) -> xr.Dataset:
-    """`rank` the plans that add one dose of one drug, at one start, to `base`. That is a candidate too, "none".
+    """`rank` the plans that add a dose or a rule for each of some drugs to `base`. That is a candidate too, "none".
 
     Args:
-        doses: For each drug, the amounts to try. A bolus is given once, and a rate runs on from its start.
+        doses: For each drug, the amounts to try. A rate runs on from its start.
         starts: The times since the decision to try.
+        every, count: The times between boluses, and how many are given, to try. By default there is only one.
+        rules: For each drug, the arguments of `Plan.rule`, with lists to try, and each `threshold` to stand for
+            the {} in `when`, as in {"pressor": {"when": "map < {}", "threshold": [60, 65], "value": [0.05, 0.1]}}.
+        combine: The most drugs in one plan. With repeats, rules or combinations, there may be 1,000 plans.
         base: By default, `Plan()`.
         model, cohort, aim, at, after, limits, allow_flagged, level: As for `rank`.
 
     Returns:
-        What `rank` does, with each plan's `drug`, `amount` and `start`.
+        What `rank` does, with each plan's `drug`, `amount` and `start`, and any `every`, `count` and `threshold`.
 
     Example:
         >>> ranking = cdeite.search(model, cohort, {"fluid": [250, 500]}, aim=cdeite.Aim.highest("map"), at=6, after=2)
     """
     base, kinds = Plan() if base is None else base, dosed(_fitted(model).scaling.variables)
-    if not isinstance(doses, Mapping) or not doses or not isinstance(base, Plan):
-        raise DataError(f"Give doses as in {{'fluid': [250, 500]}}, and a Plan as base; got {doses!r} and {base!r}.")
-    plans, grid = {"none": base}, {"none": ("", np.nan, np.nan)}
-    for drug, amounts in doses.items():
-        require_known("rate or bolus", drug, kinds)
-        for amount in np.ravel(amounts).tolist():
-            for start in np.ravel(starts).tolist():
-                plan = getattr(base, kinds[drug])(drug, amount, start)
-                name = f"{drug} {amount:.12g} at {start:.12g}"
-                plans[name], grid[name] = plan, (drug, amount, start)
-    labels = zip(("drug", "amount", "start"), zip(*grid.values(), strict=True), strict=True)
+    doses, rules = {} if doses is None else doses, {} if rules is None else rules
+    if not (isinstance(doses, Mapping) and isinstance(rules, Mapping) and (doses or rules) and isinstance(base, Plan)):
+        raise DataError(
+            f"Give doses as in {{'fluid': [250, 500]}} or rules for each drug, and a Plan as base; got {doses!r:.200}, "
+            f"{rules!r:.200} and {base!r}."
+        )
+    grids = [*dose_grids(kinds, doses, starts, every, count), *rule_grids(kinds, rules)]
+    plans, labels = candidates(base, grids, combine)
+    columns = dict(zip(Label._fields, map(list, zip(*labels, strict=True)), strict=True))
+    unused = [name for name in ("every", "count", "threshold") if np.isnan(columns[name]).all()]
     ranking = rank(
         model, cohort, plans, aim=aim, at=at, after=after, limits=limits, allow_flagged=allow_flagged, level=level
     )
-    return ranking.assign_coords({name: ("plan", list(each)) for name, each in labels})
+    return ranking.assign_coords({name: ("plan", each) for name, each in columns.items() if name not in unused})
 
 
 def _ranked(

@@ -95,3 +95,33 @@ def test_a_search_encodes_each_history_once_and_can_be_plotted(model, monkeypatc
 def test_a_muddled_question_is_refused(model, aim, options, message):
     with pytest.raises(DataError, match=message):
         rank(model, aim, **options)
+
+
+def test_a_search_repeats_combines_and_tunes(model):
+    rules = {DRUG: {"when": "map < {}", "threshold": [0, 500], "value": 0.1}}
+    options = {"aim": Aim.highest("map"), "at": {0: 8}, "after": 3, "allow_flagged": True}
+    found = cdeite.search(
+        model, TEST.cohort, {"fluid": [250]}, every=1, count=[1, 2], rules=rules, combine=2, **options
+    )
+    both = f"fluid 250 at 0 every 1 x2 + {DRUG} 0.1 if map < 500 every 1"
+    assert (found.sizes["plan"], found["best"].item()) == (9, both)
+    np.testing.assert_allclose(found["dose"].sel(plan=both)[0], [0.3, 500])
+    np.testing.assert_array_equal(found["threshold"][:5], [np.nan, np.nan, np.nan, 0, 500])
+    assert len(cdeite.plot_dose_response(found).axes[0].lines) > 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"doses": {DRUG: range(10**5), "fluid": range(10**5)}, "combine": 2}, "10,000,200,001 plans"),
+        ({"doses": {DRUG: [0.1]}, "every": 2}, "repeat boluses"),
+        ({"doses": {"fluid": [1]}, "count": 2}, "time between doses"),
+        ({"rules": {DRUG: {"when": "map < 65", "threshold": 60, "value": 1}}}, "put {} in"),
+        ({"rules": {DRUG: {"when": "map < {0.real}", "value": 1}}}, "cannot be read"),
+        ({"rules": {DRUG: {"when": "map < {}", "thresholds": 60, "value": 1}}}, "Did you mean 'threshold'"),
+        ({}, "Give doses"),
+    ],
+)
+def test_a_muddled_search_is_refused(model, options, message):
+    with pytest.raises(DataError, match=message):
+        cdeite.search(model, TEST.cohort, aim=Aim.highest("map"), **QUESTION, **options)
