@@ -7,6 +7,7 @@ from typing import Any
 import xarray as xr
 from matplotlib.figure import Figure
 
+from cdeite.plotting.cohorts import draw_cohort, is_cohort_result
 from cdeite.plotting.curves import draw_effect, draw_survival
 from cdeite.plotting.forecast import draw_forecast
 from cdeite.plotting.responses import draw_ranking
@@ -26,9 +27,9 @@ def plot(
 
     Args:
         cohort: The records that the result is about.
-        forecast: A result of `predict`, which is drawn after the record, or of `effect`, `average_effect`,
-            `graph_effects`, `survival`, `survival_effect`, `rank` or `search`.
-        subject, outcome: By default, the result's first.
+        forecast: A result of `predict`, which is drawn after the record, or of `effect`, `average`,
+            `average_effect`, `graph_effects`, `survival`, `survival_effect`, `rank` or `search`.
+        subject, outcome: By default, the result's first. Cohort curves show every outcome.
         path: A file to save to, whose suffix names the format, such as .png, .svg or .pdf.
 
     Returns:
@@ -40,12 +41,13 @@ def plot(
         'Subject 3'
     """
     draw = _drawer(cohort, forecast)
-    result = select(select(forecast, "subject", subject), "outcome", outcome)
+    result = select(forecast, "subject", subject)
+    result = result if draw is draw_cohort and outcome is None else select(result, "outcome", outcome)
     if "after" in result.dims:  # A subject's own times are unindexed, and may be padded.
         result = result.assign_coords(after=result["after"].values).isel(after=result["after"].notnull().values)
     figure = draw(result.assign_attrs({"time_unit": cohort.time_unit} | result.attrs))
     who = f"Subject {result['subject'].item()}" if "subject" in result.coords else "Average"
-    among = f", among {result.attrs['among']}" if "among" in result.attrs else ""
+    among = f", among {result.attrs['among']}" if "among" in result.attrs and draw is not draw_cohort else ""
     return finish(figure, path, who + among)
 
 
@@ -53,6 +55,8 @@ def _drawer(cohort: Cohort, result: xr.Dataset) -> Callable[[xr.Dataset], Figure
     """The function that draws this kind of result, which its variables and labels tell."""
     is_pair = isinstance(cohort, Cohort) and isinstance(result, xr.Dataset)
     names = {*result.variables, *result.attrs} if is_pair else set()
+    if is_pair and is_cohort_result(result):
+        return draw_cohort
     estimates = {"mean", "lower", "upper", "flagged", "reason", "after", "outcome"}
     if names >= {*estimates, "plan", "subject", "at"}:
         return partial(draw_forecast, cohort)

@@ -58,7 +58,7 @@ def draw_plans(axes: Axes, curves: xr.Dataset) -> list[Line2D]:
 
 
 def annotate(figure: Figure, curves: xr.Dataset, lines: Sequence[Artist], interval: str) -> None:
-    """Add a legend above the first panel, and the flags' reasons below the last."""
+    """Add a legend above the first panel, and the flags' reasons below the last. Those may be of several panels."""
     level = f"{curves.attrs['level']:.0%} " if "level" in curves.attrs else ""
     entries = [*lines, Patch(color=FAINT, alpha=0.3, linewidth=0, label=level + interval)]
     if notes := _notes(_by_plan(curves)):
@@ -102,7 +102,8 @@ def _draw_plan(axes: Axes, curves: xr.Dataset, tint: str) -> Line2D:
 def _notes(curves: xr.Dataset) -> list[str]:
     """Lines that give each reason, with the plans that it flags and when it first does."""
     time_unit = curves.attrs["time_unit"]
-    table = curves[["flagged", "reason"]].to_dataframe(["plan", "after"]).reset_index()
+    table = curves[["flagged", "reason"]].to_dataframe().reset_index()
+    table = table.iloc[np.lexsort((table["after"], table["plan"].factorize()[0]))]
     firsts = table[table["flagged"]].drop_duplicates(["plan", "reason"])
     notes = [
         f"Flagged from {time_unit} {after:.3g} under {', '.join(map('“{}”'.format, rows['plan']))}: {reason}."
