@@ -21,7 +21,9 @@ from cdeite.estimators.averages import average_effect
 from cdeite.estimators.endpoints import choose_events
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.fitting import Method, learnable
+from cdeite.estimators.probabilities import probability
 from cdeite.estimators.results import require_level
+from cdeite.estimators.samples import sample
 from cdeite.estimators.saving import save
 from cdeite.estimators.survival import survival
 from cdeite.heads import Head
@@ -260,6 +262,60 @@ class Estimator(Part):
     ) -> xr.Dataset:
         """`survival` under `plan` minus that under `versus`, over (subject, after). The arguments are `effect`'s."""
         return survival(self.fitted, cohort, at, after, {"plan": plan, "versus": versus}, level, contrast=True)
+
+    @lists_options
+    def sample(
+        self,
+        cohort: Cohort,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        draws: int = 200,
+    ) -> xr.Dataset:
+        """Simulate whole courses: what a measurement at each time would show, jointly over the times.
+
+        Args:
+            cohort, at, after, plans: As for `predict`, with the same times for every subject.
+            draws: The courses for each subject and plan. A draw has the same random numbers under every plan.
+
+        Returns:
+            Over (subject, plan, draw, after): each outcome's `value`, each treatment's total `dose` so far, and with
+            events, `event` and `event_free`. After an event, values and doses are NaN. The flags are `predict`'s.
+
+        Example:
+            >>> model.sample(cohort, at=6, after=[1, 2, 4], draws=50)["value"].shape
+            (16, 1, 50, 3, 1)
+        """
+        return sample(self.fitted, cohort, at, after, named(plans), draws)
+
+    @lists_options
+    def probability(
+        self,
+        cohort: Cohort,
+        condition: str,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        draws: int = 200,
+    ) -> xr.Dataset:
+        """The chance that measurements meet a condition.
+
+        Args:
+            condition: As in a rule, such as "map < 65" or "map >= 65 and map <= 85".
+            cohort, at, after, plans, draws: As for `sample`.
+
+        Returns:
+            Over (subject, plan, after): `probability`, that it holds then, among the event-free; `probability_by`,
+            that a visit or a measurement then has shown it, before any event; the expected `time` spent event-free
+            with it holding; and `support`, `flagged` and `reason`.
+
+        Example:
+            >>> model.probability(cohort, "map < 65", at=6, after=[1, 4], draws=50)["probability_by"].shape
+            (16, 1, 2)
+        """
+        return probability(self.fitted, cohort, condition, at, after, named(plans), draws)
 
     @lists_options
     def states(self, cohort: Cohort, *, at: Any = None) -> xr.DataArray:
