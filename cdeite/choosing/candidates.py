@@ -26,7 +26,7 @@ class Label(NamedTuple):
     amount: float = math.nan
     start: float = math.nan
     every: float = math.nan
-    count: float = math.nan
+    count: float = math.nan  # type: ignore[assignment]
     threshold: float = math.nan
 
 

@@ -20,10 +20,10 @@ from cdeite.strategies.base import Arrays
 from cdeite.strategies.charting import Charting, measurements, rows_at_once, simulate
 from cdeite.strategies.rollout import Moment
 from irregular_data.cohort import Cohort
-from irregular_data.conditions import Condition, parse
+from irregular_data.conditions import Condition, known_values, parse, require_readable
 from irregular_data.decision import Plans
-from irregular_data.errors import require_known
-from irregular_data.policy import Table, Times, reached
+from irregular_data.errors import DataError
+from irregular_data.policy import Times, reached
 
 STEPS = 24  # In a horizon, of the fixed grid that carries a figure from the decision to an asked time.
 
@@ -33,11 +33,11 @@ def probability(
 ) -> xr.Dataset:
     require_simulation(fitted, draws)
     ensemble, condition = fitted.ensemble, parse(when)
-    numbers = [one.name for one in fitted.scaling.variables if one.role != "treatment" and not one.categories]
-    for name in condition.names:
-        valid = [one for one in numbers if one in ensemble.members[0].modelled]
-        require_known(f"numeric measurement in {when!r}:", name, valid)
     decision, asked = fitted.decide(cohort, at), fitted.times(after, cohort.clock)
+    require_readable(condition, decision.cohort.variables, decision.cohort.static)
+    measured = {one.name for one in fitted.scaling.variables if one.role != "treatment"}
+    for name in sorted(measured.intersection(condition.names).difference(ensemble.members[0].modelled)):
+        raise DataError(f"The condition reads {name!r}, which this model does not forecast. Name it in `covariates`.")
     grid = _grid(fitted, cohort.time_unit, asked.max())
     times = np.union1d(grid, asked)
     rows_at_once(ensemble, decision, plans, times, draws)
@@ -83,8 +83,8 @@ def _chances(
     )
     noise = (ndtri(uniforms) @ ensemble.visits.mixing.numpy())[:, None, None]
     raw = (expected.centre + np.sqrt(expected.variance) * noise)[..., :outcomes]
-    scaled = map_state(lambda part: part[subjects, plan], marginals).matched(raw, event_free, rollout.seed)
-    values = with_gaussians(ensemble, measurements(ensemble, expected, noise), scaled)
+    scaled = map_state(lambda part: part[subjects, plan], marginals).matched(ensemble, raw, event_free)
+    values = with_gaussians(ensemble, measurements(ensemble, moment, noise), scaled)
     holds = _holds(condition, rollout, values) * event_free
     now = holds.mean(0) + 0 * (expected.centre.sum((0, 3)) + scaled.sum((0, 3)))  # NaN if any course failed.
 
@@ -115,13 +115,20 @@ def _first_visit(
     for variable, _, column, _ in layout.slots[: layout.readings]:
         seen[..., variable] |= visits.seen[..., column]
     # Each variable's last simulated value, or else the record's.
-    last = np.maximum.accumulate(np.where(seen, np.arange(seen.shape[2])[:, None], -1), 2)
+    last = np.maximum.accumulate(np.where(seen, np.arange(np.size(seen, 2))[:, None], -1), 2)
     carried = np.take_along_axis(with_gaussians(rollout.ensemble, visits.latest, found), last, 2)
-    read = [position for name, position in layout.scaling.positions.items() if name in condition.names]
-    shows = _holds(condition, rollout, np.where(last < 0, visits.latest, carried)) & seen[..., read].any(-1)
+    # A visit counts if it measures something that the condition reads, or else old values would stand for new ones.
+    variables = enumerate(layout.scaling.variables)
+    read = [index for index, one in variables if one.role != "treatment" and one.name in condition.names]
+    shows = _holds(condition, rollout, np.where(last < 0, visits.latest, carried))
+    shows &= (seen[..., read] if read else seen).any(-1)
     first = np.where(shows.any(2), shows.argmax(2), -1)[..., None]  # Every course's last visit is padding.
     return tuple(np.take_along_axis(part, first, 2)[..., 0] for part in (visits.time, visits.event_free))
 
 
-def _holds(condition: Condition, rollout: Charting, values: Table) -> Bool[np.ndarray, "*lanes"]:
-    return condition.holds({name: values[..., index] for name, index in rollout.layout.scaling.positions.items()})
+def _holds(
+    condition: Condition, rollout: Charting, values: Float[np.ndarray, "courses rows times variables"]
+) -> Bool[np.ndarray, "courses rows times"]:
+    features = {name: column[:, None] for name, column in rollout.start.features.items()}
+    holds = condition.holds(features | known_values(rollout.layout.scaling.variables, values))
+    return np.broadcast_to(holds, values.shape[:-1]).copy()

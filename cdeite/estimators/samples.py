@@ -46,10 +46,9 @@ def sample(fitted: Fitted, cohort: Cohort, at: Any, after: Any, plans: Mapping[s
     void, ending, axes = answer.void[:, None, None], arrays["ending"], ("subject", "plan", "draw", "after")
     for name in ("value", "dose"):
         arrays[name][void | (ending > 0)] = np.nan
-    flags, dimensions = answer.flags, DIMENSIONS
-    if not ensemble.layout.outcomes:
-        flags, dimensions = weakest(*flags, axis=-1), DIMENSIONS[:3]
-    result = answer.dataset({"support": flags[0], "flagged": flags[1] != "", "reason": flags[1]}, dimensions, 0)
+    support, reason = answer.flags if ensemble.layout.outcomes else weakest(*answer.flags, axis=-1)
+    flags = {"support": support, "flagged": reason != "", "reason": reason}
+    result = answer.dataset(flags, DIMENSIONS[: support.ndim], 0)
     values: dict[str, Any] = {"value": ((*axes, "outcome"), arrays["value"])} if ensemble.layout.outcomes else {}
     if fitted.events:
         values["event"] = (axes, np.array(["", *fitted.events], object)[ending * ~void])
@@ -83,8 +82,8 @@ def _courses(
         noise[..., :outcomes] = innovations(rollout, moment, after)
         raw = (expected.centre + np.sqrt(expected.variance) * noise)[..., :outcomes]
         own = map_state(lambda part: part[subjects, plan], marginals)
-        scaled = own.matched(raw, moment.survival.event_free[..., 0], rollout.seed)
-        values = with_gaussians(ensemble, measurements(ensemble, expected, noise), scaled)
+        scaled = own.matched(ensemble, raw, moment.survival.event_free[..., 0])
+        values = with_gaussians(ensemble, measurements(ensemble, moment, noise), scaled)
     dose = rollout.by_course(delivered(rollout.executor.given(), rollout.layout.scaling.variables, after))
     arrays = {"value": values[..., :outcomes], "dose": dose, "ending": _endings(moment.survival, rollout.seed)}
     return {name: part[:draws].swapaxes(0, 1).copy() for name, part in arrays.items()}

@@ -55,6 +55,7 @@ def draw_cohort(result: xr.Dataset) -> Figure:
     annotate(figure, _named(result, first), [*lines, *observed], "interval")
     # The legend spans the columns, so the layout must not widen the first to hold it.
     legend = figure.axes[0].get_legend()
+    assert legend
     legend.set_in_layout(False)
     figure.axes[0].set_title(" ", pad=legend.get_window_extent().height * 72 / figure.dpi)
     return figure

@@ -65,19 +65,20 @@ class Charting(Rollout):
 
     def _measure(self, expected: Expected) -> None:
         super()._measure(expected)
-        found = (self.appointments.noise, ~np.isnan(self.readings), self.executor.latest)
+        found = (self.appointments.noise, ~np.isnan(self.readings), self.executor.current)
         visit = Visit(self.now, self.event_free, expected.centre, expected.variance, *found)
         lanes = np.flatnonzero(self.is_visit)
         self.log.append((lanes, self.visited[lanes], take(visit, lanes)))
         self.visited[lanes] += 1
 
 
-def measurements(ensemble: Ensemble, expected: Expected, noise: Readings) -> Table:
-    """What a visit with this noise would chart, if it measured everything. Any axes may come before the last."""
-    layout, lanes = ensemble.layout, expected.centre.shape[:-1]
+def measurements(ensemble: Ensemble, moment: Moment, noise: Readings) -> Table:
+    """What a visit with this noise would chart, if it measured everything, beside the treatments in force."""
+    layout, expected, lanes = ensemble.layout, moment.expected, moment.latest.shape[:-1]
     moments = np.broadcast_arrays(expected.centre, expected.variance, noise)
-    scaled = draw_readings(layout, *(part.reshape(np.prod(lanes), -1) for part in moments)).reshape(*lanes, -1)
-    values = np.full((*lanes, len(layout.scaling.variables)), np.nan)
+    scaled = draw_readings(layout, *(part.reshape(np.prod(lanes), -1) for part in moments))
+    scaled = scaled.reshape(expected.centre.shape)
+    values = moment.latest.copy()
     for variable, _, column, level in layout.slots[: layout.readings]:
         if level < 0:
             values[..., variable] = as_charted(layout.scaling.scales[variable], scaled[..., column])
