@@ -30,7 +30,7 @@ def plot_dose_response(ranking: xr.Dataset, subject: Any = None, path: Destinati
         >>> found = cdeite.search(model, cohort, {"fluid": [250, 500]}, aim=aim, at={3: 12}, after=4)
         >>> figure = cdeite.plot_dose_response(found, subject=3)
     """
-    return _draw(ranking, subject, path, "amount", "start")
+    return _draw(ranking, subject, path, "amount")
 
 
 def plot_timing(ranking: xr.Dataset, subject: Any = None, path: Destination = None) -> Figure:
@@ -49,7 +49,7 @@ def plot_timing(ranking: xr.Dataset, subject: Any = None, path: Destination = No
         >>> found = cdeite.search(model, cohort, {"fluid": [500]}, starts=[0, 2], aim=aim, at={3: 12}, after=4)
         >>> figure = cdeite.plot_timing(found, subject=3)
     """
-    return _draw(ranking, subject, path, "start", "amount")
+    return _draw(ranking, subject, path, "start")
 
 
 def draw_ranking(ranking: xr.Dataset) -> Figure:
@@ -71,17 +71,19 @@ def draw_ranking(ranking: xr.Dataset) -> Figure:
     return figure
 
 
-def _draw(ranking: xr.Dataset, subject: Any, path: Destination, along: str, lines: str) -> Figure:
+def _draw(ranking: xr.Dataset, subject: Any, path: Destination, along: str) -> Figure:
     if not isinstance(ranking, xr.Dataset) or "drug" not in ranking.coords or "subject" not in ranking.dims:
         raise DataError("This plot takes a whole result of `cdeite.search`. Choose the subject with subject=.")
     ranking = select(ranking, "subject", subject)
     table = ranking[["score", "lower", "upper", "allowed", "rank"]].to_dataframe()
-    drugs = table[table["drug"] != ""].groupby("drug", sort=False)
+    drugs = table[table[along].notna()].groupby("drug", sort=False)  # A combination has no one dose or start.
+    lines = [name for name in ("amount", "start", "every", "count", "threshold") if name in table and name != along]
     figure, panels = new_figure((1.5 + 4 * max(len(drugs), 1), 4), columns=max(len(drugs), 1), sharey=True)
     for axes, (drug, rows) in zip(panels, drugs, strict=False):
-        for index, (label, line) in enumerate(rows.sort_values(along).groupby(lines)):
+        for index, (values, line) in enumerate(rows.sort_values(along).groupby(lines, dropna=False)):
+            label = ", ".join(f"{name} {one:g}" for name, one in zip(lines, values, strict=True) if np.isfinite(one))
             axes.fill_between(line[along], line["lower"], line["upper"], color=colour(index), alpha=0.12, linewidth=0)
-            axes.plot(line[along], line["score"], "o-", color=colour(index), markersize=4, label=f"{lines} {label:g}")
+            axes.plot(line[along], line["score"], "o-", color=colour(index), markersize=4, label=label)
         for score in table["score"][table["drug"] == ""]:
             axes.axhline(score, color=FAINT, linestyle="--", linewidth=1, label="none")
         marks = {"not allowed": (~rows["allowed"], "x", ALERT), "best": (rows["rank"] == 1, "*", INK)}
