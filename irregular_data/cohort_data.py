@@ -79,6 +79,11 @@ class CohortData:
         return first if self.followed is None else np.fmin(first, self.followed["start"].to_numpy())
 
     @property
+    def entries(self) -> Float[np.ndarray, " subjects"]:
+        """When each subject's follow-up starts: as stated, or else with its record."""
+        return self.starts if self.followed is None else np.fmax(self.starts, self.followed["start"].to_numpy())
+
+    @property
     def ends(self) -> Float[np.ndarray, " subjects"]:
         """When each subject's follow-up stops: as stated, or else at its last row. 0 for one with no time at all."""
         return np.nan_to_num(self.last if self.followed is None else self.followed["stop"].to_numpy())
@@ -122,6 +127,13 @@ class CohortData:
         """Whether each subject has an outcome or, in a cohort that names none, any row."""
         outcomes = len(self.names("outcome")) or len(self.variables)
         return np.diff(np.flatnonzero(self.variable < outcomes).searchsorted(self.offsets)) > 0
+
+    def past_limits(self) -> Self:
+        """With each censored value just past its limit, so that "<50" meets the condition `load < 50`."""
+        if self.censored is None:
+            return self
+        past = np.nextafter(self.value, np.copysign(np.inf, self.censored))
+        return replace(self, value=np.where(self.censored, past, self.value))
 
     def take(self, positions: Int[np.ndarray, " kept"]) -> Self:
         """The subjects at these positions, which should rise."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class Decision:
 
     @classmethod
     def of(cls, cohort: Cohort, at: Any = None) -> Decision:
-        """`at` is one time, a mapping from subject to time, or None for each subject's last event.
+        """`at` is one time, a mapping from subject to time, a condition, or None for each subject's last event.
 
         A timedelta counts from each record's start.
         """
@@ -101,11 +101,7 @@ class Decision:
     @cached_property
     def latest(self) -> Float[np.ndarray, "subjects variables"]:
         """Each variable's last value in the history, NaN if it has none. A censored one lies just past its limit."""
-        history = self.history
-        if history.censored is not None:  # So that "<50" meets the condition `load < 50`.
-            past = np.nextafter(history.value, np.copysign(np.inf, history.censored))
-            history = replace(history, value=np.where(history.censored, past, history.value))
-        return last_values(history, np.arange(len(self)), np.full(len(self), np.inf)).value
+        return last_values(self.history.past_limits(), np.arange(len(self)), np.full(len(self), np.inf)).value
 
     @property
     def running(self) -> Float[np.ndarray, "subjects variables"]:

@@ -14,7 +14,7 @@ def aalen_johansen(
 ) -> Float[np.ndarray, "after events"]:
     """From each subject's decision, allowing for late entry. NaN past the end of everyone's follow-up."""
     cohort = decision.cohort
-    entry = cohort.starts if cohort.followed is None else np.fmax(cohort.starts, cohort.followed["start"].to_numpy())
+    entry = cohort.entries
     entry, stop = (np.nan_to_num(time - decision.at).round(9) for time in (entry, cohort.ends))
     kept = stop > entry.clip(min=0)
     entry, stop, event = entry[kept], stop[kept], endings(cohort, events)[kept]

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from cdeite.diagnostics.relevance import MOST_CELLS, Relevance, decisions, variable_of_readings
+from cdeite.likelihoods.gaussian import LOG_SCALES, TAIL, residual
 from cdeite.models.associations import (
     SUMMARIES,
     Table,
@@ -18,8 +20,6 @@ from cdeite.models.associations import (
     summaries_at_knots,
     z_scores,
 )
-from cdeite.diagnostics.relevance import MOST_CELLS, Relevance, decisions, variable_of_readings
-from cdeite.likelihoods.gaussian import LOG_SCALES, TAIL, residual
 from cdeite.models.chart import MEMORIES
 from cdeite.models.data import Positions, TrainingData
 from cdeite.models.ensemble import Ensemble

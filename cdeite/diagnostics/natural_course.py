@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from cdeite.models.associations import critical_z
 from cdeite.diagnostics.checks import FALSE_ALARMS, Check
 from cdeite.likelihoods.event_times import Intervals, event_intervals, expected_share
+from cdeite.models.associations import critical_z
 from cdeite.models.data import TrainingData
 from cdeite.models.ensemble import Ensemble
 from cdeite.models.state import map_state, take
@@ -75,7 +75,7 @@ def _landmarks(data: TrainingData, reach: float, at_visits: bool) -> tuple[Int[n
     Where events are recorded late, only `at_visits` is a subject known to be free of them.
     """
     cohort, random = data.cohort, np.random.default_rng(data.seed)
-    entry = cohort.starts if cohort.followed is None else np.fmax(cohort.starts, cohort.followed["start"].to_numpy())
+    entry = cohort.entries
     subjects = data.validation.repeat(np.clip(LANDMARKS // len(data.validation), 1, PER_SUBJECT))
     subjects = data.thinned(subjects, MOST_EVENTS)
     room = max(np.nanquantile(cohort.ends - entry, 0.6) - reach, 0)

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.models.associations import (
     SUMMARIES,
     Observations,
@@ -21,7 +22,6 @@ from cdeite.models.associations import (
     summaries_at_knots,
     z_scores,
 )
-from cdeite.likelihoods.instants import Instants, treatments
 from cdeite.models.data import Positions, TrainingData, chunks
 from cdeite.models.state import concatenate, take
 from cdeite.recurrences import LATEST_LIMIT

@@ -73,7 +73,9 @@ def contrasts(fitted: Fitted, averages: Averages, after: Times, level: float) ->
     ends = (mean[0] - mean[1] + np.multiply.outer([0, -1, 1], reach)).clip(-most, most)
     # The weaker method names the pair.
     first = averages._replace(method=averages.method.max(0, keepdims=True))
-    result = _dataset(fitted, ends, Averages(*(part[..., 0, :, :] for part in first)), "risk_difference", ("after",), after)
+    result = _dataset(
+        fitted, ends, Averages(*(part[..., 0, :, :] for part in first)), "risk_difference", ("after",), after
+    )
     if not fitted.events:
         return result
     with np.errstate(all="ignore"):  # A ratio of no risk to none is NaN.
@@ -82,7 +84,9 @@ def contrasts(fitted: Fitted, averages: Averages, after: Times, level: float) ->
         reach = _reach(fitted, relative[:, 0] - relative[:, 1], known, level)
         ratio = risks[0] / risks[1]
         bounds = np.where((risks > 0).all(0), ratio * np.exp([-reach, reach]), np.array([0, np.inf])[:, None, None])
-    return result.assign(_with_ends("risk_ratio", ("after", "event"), [ratio, *np.where(np.isnan(ratio), np.nan, bounds)]))
+    return result.assign(
+        _with_ends("risk_ratio", ("after", "event"), [ratio, *np.where(np.isnan(ratio), np.nan, bounds)])
+    )
 
 
 def _reach(fitted: Fitted, deviations: np.ndarray, known: np.ndarray, level: float) -> np.ndarray:

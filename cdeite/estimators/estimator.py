@@ -17,7 +17,7 @@ import xarray as xr
 import cdeite
 from cdeite.diagnostics.checks import Check
 from cdeite.encoders import CDE, Encoder
-from cdeite.estimators.averages import average_effect
+from cdeite.estimators.averages import average, average_effect
 from cdeite.estimators.endpoints import choose_events
 from cdeite.estimators.fitted import Fitted, named, require_cohort
 from cdeite.estimators.fitting import Method, learnable
@@ -182,7 +182,8 @@ class Estimator(Part):
         Args:
             cohort: The records asked about. Times are in its unit.
             at: The decision time: one for all, a mapping from subject to time, or by default each last event.
-                A timedelta counts from each record's start.
+                A timedelta counts from each record's start. A condition, such as "map < 65", asks about those who ever
+                meet it, each at the first time that they do.
             after: Times since the decision, or a mapping from subject to those. Doses at such a time have yet to act.
             plans: Names for plans, or for mappings from subject to plan. By default, `Plan()`.
             level: Of the intervals.
@@ -218,20 +219,61 @@ class Estimator(Part):
         return self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}).effect(level)
 
     @lists_options
-    def average_effect(
-        self, cohort: Cohort, plan: Plans, *, versus: Plans, at: Any = None, after: Any, level: float = 0.9
+    def average(
+        self,
+        cohort: Cohort,
+        *,
+        at: Any = None,
+        after: Any,
+        plans: Mapping[str, Plans] | Plan | None = None,
+        by: str | None = None,
+        level: float = 0.9,
     ) -> xr.Dataset:
-        """`effect`, with the same arguments, averaged over the patients at risk.
+        """The cohort's mean outcomes and risks, had everyone at risk followed each plan.
+
+        Where the cohort's own follow-up after `at` supports a plan, the answer is doubly robust. `method` says so.
+
+        Args:
+            by: A static feature, each of whose values is a subgroup.
+            cohort, at, after, plans, level: As for `predict`.
 
         Returns:
-            Over (after, outcome): `mean`, and `lower` and `upper`, which hold the model's uncertainty and the
-            sample's; `subjects`; and `flagged_share`, `flagged` and `reason`.
+            Over (plan, after), and `by`: each outcome's `mean`, `lower` and `upper`; each event's `incidence` and
+            `observed_incidence`, `event_free` and `event_free_time`; and `method`, `subjects` and the flags.
+
+        Example:
+            >>> model.average(cohort, at=6, after=[1, 4], plans={"stop": Plan.stop()})["mean"].shape
+            (1, 2, 1)
+        """
+        return average(self.fitted, cohort, at, after, named(plans), by, level)
+
+    @lists_options
+    def average_effect(
+        self,
+        cohort: Cohort,
+        plan: Plans,
+        *,
+        versus: Plans,
+        at: Any = None,
+        after: Any,
+        by: str | None = None,
+        level: float = 0.9,
+    ) -> xr.Dataset:
+        """`average` under one plan against that under another.
+
+        Args:
+            by: As for `average`.
+            cohort, plan, versus, at, after, level: As for `effect`.
+
+        Returns:
+            Over `after`, and `by`: the difference in each outcome's `mean`, with `lower` and `upper`; each event's
+            `risk_difference` and `risk_ratio`; the differences in `event_free` and `event_free_time`; and `method`,
+            `subjects`, `flagged_share`, `flagged` and `reason`.
 
         Example:
             >>> average = model.average_effect(cohort, Plan().bolus("fluid", 500), versus=Plan(), at=6, after=1)
         """
-        require_level(level)
-        return average_effect(self.fitted.answer(cohort, at, after, {"plan": plan, "versus": versus}), level)
+        return average_effect(self.fitted, cohort, at, after, {"plan": plan, "versus": versus}, by, level)
 
     @lists_options
     def survival(

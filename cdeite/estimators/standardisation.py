@@ -67,7 +67,9 @@ def _corrected(
         for place, one in enumerate(found):
             if one and (all(found) or not paired):
                 with one_thread_each():
-                    _, mean[place], influence[kept, place], floor[place], method[place] = estimator.curves(*one).at(after)
+                    _, mean[place], influence[kept, place], floor[place], method[place] = estimator.curves(*one).at(
+                        after
+                    )
     persons, reason = _by_person(influence, cohort.persons), np.full(shape, "", object)
     return Averages(mean, persons, np.zeros((0, *shape)), floor, method, np.full(shape, len(kept)), share, reason)
 
@@ -104,7 +106,10 @@ def _columns(answer: Answer) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     values, own = answer.mean if outcomes else np.zeros((*shape, 0)), answer.forecast.deviations[..., :outcomes]
     deviations = np.zeros((max(len(own), len(risks) - 1), *shape, outcomes + risks.shape[4]))
     deviations[: len(own), ..., :outcomes], deviations[: len(risks) - 1, ..., outcomes:] = own, risks[1:]
-    reasons = [answer.flags[1][..., :outcomes], weakest(*answer.of_events.flags, -1)[1][..., None].repeat(risks.shape[4], 3)]
+    reasons = [
+        answer.flags[1][..., :outcomes],
+        weakest(*answer.of_events.flags, -1)[1][..., None].repeat(risks.shape[4], 3),
+    ]
     return np.concatenate([values, risks[0]], 3), deviations, np.concatenate(reasons, 3)
 
 

@@ -1,25 +1,24 @@
-"""A cohort's mean course under a plan, from its own follow-up, with influence functions. docs/cohorts.md has the method."""
+"""A cohort's mean course under a plan, from its own follow-up, with influence functions. See docs/cohorts.md."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from cdeite.models.ensemble import Ensemble
 from cdeite.strategies.doubly_robust.adherence import Adherence, with_orders
+from cdeite.strategies.doubly_robust.balancing import LEAST_EFFECTIVE, balance
 from cdeite.strategies.doubly_robust.basis import Basis
 from cdeite.strategies.doubly_robust.curves import Curves
 from cdeite.strategies.doubly_robust.filtered import Filtered
-from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, Times, regular_grid
+from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, regular_grid
+from cdeite.strategies.doubly_robust.selection import with_cut_offs, with_prognostic_past
 from cdeite.strategies.doubly_robust.sequential import scores
 from cdeite.strategies.doubly_robust.steps import Steps
-from cdeite.strategies.doubly_robust.balancing import LEAST_EFFECTIVE, balance
 from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data import splitting
 from irregular_data.decision import Decision, Plans
-from irregular_data.plan import Plan
 
 FOLDS, LEAST_PERSONS = 5, 60
 
@@ -27,7 +26,7 @@ FOLDS, LEAST_PERSONS = 5, 60
 def can_correct(decision: Decision) -> bool:
     """It takes enough persons who are followed on from the decision. Any who entered later had to survive till then."""
     cohort = decision.cohort
-    entry = cohort.starts if cohort.followed is None else np.fmax(cohort.starts, cohort.followed["start"].to_numpy())
+    entry = cohort.entries
     followed = np.unique(cohort.persons[cohort.ends > decision.at])
     return not decision.whole and len(followed) >= LEAST_PERSONS and (entry > decision.at).mean() <= 0.01
 
@@ -40,7 +39,7 @@ class DoublyRobust:
     decision: Decision
     horizon: float
     columns: list[int]  # The readings to adjust for.
-    _filtered: dict[bytes, tuple[Basis, Filtered]] = field(default_factory=dict)  # Plans may share a grid.
+    _prepared: dict[bytes, tuple[Filtered, Basis, Basis]] = field(default_factory=dict)  # Plans may share a grid.
 
     def follow(self, plans: Plans, until: float) -> tuple[FollowUp, Adherence, int] | None:
         """The real records beside the plan, and the steps that they may support. None, quickly, if they cannot."""
@@ -55,12 +54,14 @@ class DoublyRobust:
         return (real, plan, steps) if steps else None
 
     def curves(self, real: FollowUp, plan: Adherence, most: int) -> Curves:
-        if (key := real.grid.tobytes()) not in self._filtered:
+        events = len(self.ensemble.regression.events)
+        if (key := real.grid.tobytes()) not in self._prepared:
             filtered = Filtered.of(self.ensemble, self.decision, real, self.columns)
-            self._filtered[key] = Basis(self.ensemble.layout, real, self.columns, filtered.summary), filtered
-        (basis, filtered), events = self._filtered[key], len(self.ensemble.regression.events)
+            basis = with_cut_offs(Basis(self.ensemble.layout, real, self.columns, filtered.summary))
+            self._prepared[key] = filtered, basis, with_prognostic_past(basis, events)
+        filtered, of_treatment, of_outcome = self._prepared[key]
         folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
-        steps = Steps(basis, plan, Weights.of(basis, plan, folds), events)
+        steps = Steps(of_outcome, plan, Weights.of(of_treatment, plan, folds), events)
         balanced = balance(steps, most)
         # Centred, since a weight's noise is multiplied by the value.
         is_there = (real.grid <= real.end[:, None])[..., None]

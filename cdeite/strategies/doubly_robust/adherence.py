@@ -16,8 +16,7 @@ def _executors(decision: Decision, plans: Plans, horizon: float) -> list[tuple[R
     """One for each policy, with the subjects that it treats."""
     course, policies = split(decision, plans, horizon)
     return [
-        (lanes, policy, Executor.of(decision, course, policy, lanes))
-        for policy, lanes in grouped(policies).items()
+        (lanes, policy, Executor.of(decision, course, policy, lanes)) for policy, lanes in grouped(policies).items()
     ]
 
 
@@ -67,7 +66,9 @@ class Adherence(NamedTuple):
         return len(left) - np.sort(left).searchsorted(real.grid[1:])
 
 
-def _orders(executor: Executor, policy: Policy, real: FollowUp, step: int, lanes: Rows, rows: Rows) -> tuple[Table, bool]:
+def _orders(
+    executor: Executor, policy: Policy, real: FollowUp, step: int, lanes: Rows, rows: Rows
+) -> tuple[Table, bool]:
     """The plan's treatments as a step starts, and whether it had an order then. Rules see the real record."""
     lane, first, governed = lanes.searchsorted(real.lane[rows]), real.first_treatment, np.array(policy.governed, int)
     executor.latest[lane, :first] = real.measured(rows, real.start[rows])

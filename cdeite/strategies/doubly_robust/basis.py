@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float
 
-from cdeite.models.associations import residuals, z_scores
 from cdeite.strategies.doubly_robust.follow_up import FollowUp, Rows
 from irregular_data.layout import Layout
 from irregular_data.policy import Table
@@ -16,7 +14,6 @@ from solvers.schedule import Kind
 KNOTS = np.array([-1.0, -0.33, 0.33, 1.0])  # In standard units.
 LIMIT = 4.0
 FREE = 0.1  # The ridge penalty on a treatment's own effect.
-CUTS, MOST_CUTS, SURE, MOST_ROWS = 39, 8, 4.0, 20_000  # Cut-offs tried on each feature, and kept if past this z-score.
 MOST_CURVED, MOST_PAIRED = 16, 6  # The features that may bend and modify effects, and those that may interact.
 
 Features = Float[np.ndarray, "rows features"]
@@ -29,7 +26,15 @@ class Basis:
     layout: Layout
     real: FollowUp
     columns: list[int]  # The readings that matter, in order of how much.
-    summary: Float[np.ndarray, "subjects grid features"]
+    summary: Float[np.ndarray, "subjects grid features"]  # Of the past, as each step starts.
+    cut_offs: tuple[Rows, Float[np.ndarray, " cuts"]] = (
+        np.zeros(0, int),
+        np.zeros(0),
+    )  # On columns of `state`.
+
+    def state(self, rows: Rows) -> Features:
+        """The last readings and the static features."""
+        return np.column_stack([self._latest[rows], self._static[self.real.lane[rows]]])
 
     def __call__(self, rows: Rows, given: Table) -> Features:
         """At the start of these segments, had these treatments been given then."""
@@ -38,18 +43,19 @@ class Basis:
     def closing(self, rows: Rows, given: Table) -> Features:
         """What is known as these segments end, even of a subject who is never seen again: only the outcomes are new."""
         latest, is_outcome = self._latest[rows], np.less(self.columns, self.layout.outcomes)
-        latest[:, is_outcome] = self._readings(self.real.measured(rows, self.real.stop[rows]))[:, is_outcome]
+        latest[:, is_outcome] = self.readings(self.real.measured(rows, self.real.stop[rows]))[:, is_outcome]
         return self._expand(rows, latest, self.real.given[rows] * self._holds, given)
 
     @cached_property
     def actions(self) -> int:
         """How many features describe the treatments given. They follow the constant."""
-        return self._doses(self.real.given[:1]).shape[1]
+        return self.doses(self.real.given[:1]).shape[1]
 
     @cached_property
     def straight(self) -> int:
         """How many features precede the splines and products."""
-        return 1 + 2 * self.actions + len(self.columns) + self._static.shape[1] + self._extra
+        state = len(self.columns) + self._static.shape[1]
+        return 1 + 2 * self.actions + state + len(self.cut_offs[0]) + self.summary.shape[2]
 
     def penalty(self, straight: float, curved: float) -> Float[np.ndarray, " features"]:
         """A ridge penalty for each feature."""
@@ -61,38 +67,12 @@ class Basis:
     def _width(self) -> int:
         return self(np.zeros(1, int), self.real.given[:1]).shape[1]
 
-    @property
-    def _extra(self) -> int:
-        return len(self._cut_offs[0]) + self.summary.shape[2]
-
-    @cached_property
-    def _cut_offs(self) -> tuple[Rows, Float[np.ndarray, " cuts"]]:
-        """Guidelines treat past a cut-off, which a spline would blur. These are the ones that the treatments show."""
-        real = self.real
-        rows = np.flatnonzero(real.is_visit | (real.given != real.running).any(1) | (real.start == 0))
-        rows = rows[:: 1 + len(rows) // MOST_ROWS]
-        state = np.column_stack([self._latest[rows], self._static[real.lane[rows]]])[:, :MOST_CURVED]
-        column = np.flatnonzero(self._is_graded[: state.shape[1]]).repeat(CUTS)
-        cut = np.quantile(state[:, column[::CUTS]], np.arange(1, CUTS + 1) / (CUTS + 1), 0).T.ravel()
-        table = torch.from_numpy(np.column_stack([state[:, column] > cut, self._doses(real.given[rows])]))
-        given = torch.from_numpy(np.column_stack([np.ones(len(rows)), self._doses(real.running[rows]), state]))
-        person, kept = torch.from_numpy(real.cohort.persons[real.lane[rows]]), list[int]()
-        while len(kept) < MOST_CUTS and len(cut) and self.actions:
-            table = residuals(table, given)
-            z = z_scores(person, table[:, : len(cut)], table[:, len(cut) :]).abs().amax(1).nan_to_num()
-            z[kept] = 0
-            if not z.max() > SURE:
-                break
-            kept.append(int(z.argmax()))
-            given = table[:, kept[-1:]]
-        return column[kept], cut[kept]
-
     def _expand(self, rows: Rows, latest: Features, running: Table, given: Table) -> Features:
         lane, step = self.real.lane[rows], self.real.step[rows]
-        state, before, doses = np.column_stack([latest, self._static[lane]]), self._doses(running), self._doses(given)
-        is_past = state[:, self._cut_offs[0]] > self._cut_offs[1]
+        state, before, doses = np.column_stack([latest, self._static[lane]]), self.doses(running), self.doses(given)
+        is_past = state[:, self.cut_offs[0]] > self.cut_offs[1]
         straight = [np.ones((len(rows), 1)), doses, before, state, is_past, self.summary[lane, step]]
-        numbers = np.column_stack([state[:, :MOST_CURVED], doses])[:, self._is_graded]
+        numbers = np.column_stack([state[:, :MOST_CURVED], doses])[:, self.is_graded]
         left, right = np.triu_indices(min(state.shape[1], MOST_PAIRED), 1)
         modifiers, centred = np.column_stack([state[:, :MOST_CURVED], is_past, before]), doses - self._usual_doses
         # Each hinge opens away from the centre, so that it is 0 for most rows.
@@ -102,7 +82,7 @@ class Basis:
 
     @cached_property
     def _latest(self) -> Features:
-        return self._readings(self.real.measured(np.arange(len(self.real.lane)), self.real.start))
+        return self.readings(self.real.measured(np.arange(len(self.real.lane)), self.real.start))
 
     @cached_property
     def _static(self) -> Features:
@@ -111,23 +91,23 @@ class Basis:
 
     @cached_property
     def _usual_doses(self) -> Float[np.ndarray, " actions"]:
-        return self._doses(self.real.given).mean(0)
+        return self.doses(self.real.given).mean(0)
 
     @cached_property
     def _holds(self) -> list[bool]:
         return [variable.holds for variable in self.real.cohort.variables[self.real.first_treatment :]]
 
     @cached_property
-    def _is_graded(self) -> Bool[np.ndarray, " columns"]:
+    def is_graded(self) -> Bool[np.ndarray, " columns"]:
         """Whether each takes more than two values, without which it cannot bend."""
         state = [*self._latest.T, *self._static.T][:MOST_CURVED]
-        return np.array([len(np.unique(column)) > 2 for column in (*state, *self._doses(self.real.given).T)], bool)
+        return np.array([len(np.unique(column)) > 2 for column in (*state, *self.doses(self.real.given).T)], bool)
 
-    def _readings(self, values: Table) -> Features:
+    def readings(self, values: Table) -> Features:
         slots = [self.layout.slots[column] for column in self.columns]
         return self._encode(values, [(slot.variable, slot.level) for slot in slots], 0)
 
-    def _doses(self, values: Table) -> Features:
+    def doses(self, values: Table) -> Features:
         slots = [slot for slot in self.layout.slots if slot.kind in (Kind.DOSE, Kind.INPUT)]
         return self._encode(values, [(slot.variable, slot.level) for slot in slots], self.real.first_treatment)
 

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Float, Shaped
 from scipy.integrate import cumulative_trapezoid
 
+from cdeite.strategies.doubly_robust.balancing import WEIGHTED, Balanced
 from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import Times, snapped
-from cdeite.strategies.doubly_robust.balancing import WEIGHTED, Balanced
 
 LEAST_SURVIVAL = 0.05  # Below this, an outcome among the survivors is too unsteady a ratio.
 
@@ -44,7 +44,9 @@ class Curves(NamedTuple):
         survival = free.mean(0).clip(min=LEAST_SURVIVAL)
         ratio = product.mean(0) / survival
         outcome = centre[:points] + ratio + (product - ratio * free) / survival
-        values = np.concatenate([outcome, incidence, free, cumulative_trapezoid(free, grid[:points], axis=1, initial=0)], 2)
+        values = np.concatenate(
+            [outcome, incidence, free, cumulative_trapezoid(free, grid[:points], axis=1, initial=0)], 2
+        )
 
         names = np.array([WEIGHTED if not balanced else balanced[0].method, *(one.method for one in balanced)], object)
         method = np.tile(names[:, None], values.shape[2])

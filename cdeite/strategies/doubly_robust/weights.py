@@ -88,7 +88,7 @@ class _Models(NamedTuple):
         likelihood: Likelihood = Bernoulli(),  # noqa: B008
         values: np.ndarray | None = None,
     ) -> Float[np.ndarray, " rows"]:
-        """The log odds or log hazard of leaving. Each step has its own intercept, and one that nobody leaves no risk."""
+        """The log odds or log hazard of leaving. Each step has its own intercept, unless nobody leaves in it."""
         step, fold, scores = self.basis.real.step[rows], self.fold[rows], np.full(len(rows), -np.inf)
         counts, left = np.bincount(step), np.bincount(step, leaves)
         steps, random = np.flatnonzero((left > 0) & (left < counts)), np.random.default_rng(0)
