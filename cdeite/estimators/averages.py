@@ -50,7 +50,7 @@ def average_effect(
 
 def curves(fitted: Fitted, averages: Averages, after: Times, level: float) -> xr.Dataset:
     outcomes, mean = fitted.ensemble.layout.outcomes, averages.mean
-    reach = _reach(fitted, np.concatenate([averages.persons, averages.draws]), averages.floor, level)
+    reach = _reach(fitted, np.concatenate([averages.persons, averages.draws]), _shortfall(averages), level)
     ends = np.empty((3, *mean.shape))
     ends[0, ..., :outcomes] = feasible(fitted.ensemble, mean[..., :outcomes])
     for index, likelihood in enumerate(fitted.ensemble.likelihoods):
@@ -65,7 +65,7 @@ def curves(fitted: Fitted, averages: Averages, after: Times, level: float) -> xr
 def contrasts(fitted: Fitted, averages: Averages, after: Times, level: float) -> xr.Dataset:
     outcomes, mean = fitted.ensemble.layout.outcomes, averages.mean
     rows = np.concatenate([averages.persons, averages.draws])
-    floor = averages.floor * ((rows[:, 0] != rows[:, 1]).any() | (mean[0] != mean[1]).any())
+    floor = _shortfall(averages) * ((rows[:, 0] != rows[:, 1]).any() | (mean[0] != mean[1]).any())
     reach = _reach(fitted, rows[:, 0] - rows[:, 1], floor.sum(0), level)
     # No difference is greater than the whole range.
     low, high = feasible(fitted.ensemble, np.array([[-np.inf], [np.inf]]).repeat(outcomes, 1))
@@ -87,6 +87,10 @@ def contrasts(fitted: Fitted, averages: Averages, after: Times, level: float) ->
     return result.assign(
         _with_ends("risk_ratio", ("after", "event"), [ratio, *np.where(np.isnan(ratio), np.nan, bounds)])
     )
+
+
+def _shortfall(averages: Averages) -> np.ndarray:
+    return np.asarray((averages.floor - np.square(averages.persons).sum(0)).clip(min=0))
 
 
 def _reach(fitted: Fitted, deviations: np.ndarray, known: np.ndarray, level: float) -> np.ndarray:

@@ -29,7 +29,7 @@ class Averages(NamedTuple):
     # The squares of these two add up to the variance, and two plans' rows subtract to those of their difference.
     persons: Float[np.ndarray, "persons plans after columns"]
     draws: Float[np.ndarray, "draws plans after columns"]
-    floor: Cells  # A further variance, which two different plans do not share.
+    floor: Cells  # The least variance. What it adds is not shared by two different plans.
     method: Texts
     subjects: Int[np.ndarray, "plans after columns"]
     flagged_share: Cells

@@ -12,7 +12,7 @@ from cdeite.models.state_regression import POSTERIOR_DRAWS, Features
 
 LEAST_SPREAD = 1.0  # Features are in standard units already. Stretching one that hardly varies would fit its noise.
 PRECISIONS = (1.0, 100.0)  # Of the prior. With the upper bound, a cohort with few events still admits effects.
-FLAT, LOOSE = 0.01, 4.0  # The precisions for an intercept, and for a feature that is not to be shrunk.
+FLAT, LOOSE = 0.01, 4.0  # The precisions for an intercept, and the most for a feature that is not to be shrunk.
 ROUNDS = 30
 SETTLED = 1e-3  # A round that moves no weight by this many of its standard errors is the last.
 
@@ -43,7 +43,9 @@ def regress(
     loosest = PRECISIONS[0] / values.var(0, correction=0).min().clamp(min=1).item()
     precision = torch.full_like(centre, PRECISIONS[1] * loosest)
     precision[:, 0], precision[:, list(loose)] = FLAT * loosest, LOOSE * loosest
-    groups = [sorted({*range(1, features.shape[1])} - {*loose, *apart}), list(apart)]
+    # Each group of features, with the least and the most precision that the data may choose for it.
+    shrunk, limits = sorted({*range(1, features.shape[1])} - {*loose, *apart}), (loosest * least, PRECISIONS[1])
+    groups = [(shrunk, limits), (list(apart), limits), (list(loose), (FLAT * loosest, LOOSE * loosest))]
     for _ in range(ROUNDS):  # The prior is centred on the fit with no features.
         centre[:, :1], _, settled = _newton(design[:, :1], values, likelihood, centre[:, :1], 0, precision[:, :1])
         if settled:
@@ -55,10 +57,10 @@ def regress(
             break
         # MacKay's update, towards the precision under which the data are most likely.
         variance = torch.zeros_like(weights).masked_scatter(free, covariance.diag())
-        for shrunk in groups:
+        for shrunk, limits in groups:
             determined = (1 - precision * variance)[:, shrunk].sum(1, keepdim=True)
             power = weights[:, shrunk].square().sum(1, keepdim=True) + 1e-12
-            precision[:, shrunk] = (determined / power).clamp(loosest * least / PRECISIONS[0], PRECISIONS[1])
+            precision[:, shrunk] = (determined / power).clamp(*limits)
     noise = torch.from_numpy(random.normal(size=(len(covariance), POSTERIOR_DRAWS // 2)))
     draws = weights[..., None].repeat(1, 1, 1 + POSTERIOR_DRAWS)
     draws[free] += torch.linalg.cholesky(covariance) @ torch.cat([torch.zeros_like(noise[:, :1]), noise, -noise], 1)

@@ -19,7 +19,7 @@ class Curves(NamedTuple):
     times: Times
     mean: Float[np.ndarray, "times columns"]
     influence: Float[np.ndarray, "subjects times columns"]  # Each subject's part in the error of `mean`.
-    # A variance to add. Where no event was seen the influences show none, but the next subject might have had one.
+    # The least variance. Where no event was seen the influences show none, but the next subject might have had one.
     floor: Float[np.ndarray, "times columns"]
     method: Shaped[np.ndarray, "times columns"]  # Empty where there is no estimate.
 
