@@ -9,35 +9,15 @@ and then the event `Y`, which happens by the next period.
 import argparse
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 import cdeite
 from cdeite import Plan
 
-PERIODS = 7
+PERIODS, ENDS = 7, ("", "_lower", "_upper")
 PLANS = {
     "never treat": Plan().rate("A", 0),
     "always treat": Plan().rate("A", 1),
     "treat while L2 > 0.75": Plan().rule("A", when="L2 > 0.75", value=1),
 }
-
-
-def read(path: Path) -> cdeite.Cohort:
-    """The event ends follow-up, so it goes in that table. A covariate serves as the measured outcome."""
-    table = pd.read_csv(path)
-    last = table.sort_values("t0").groupby("id", as_index=False).last()
-    follow_up = pd.DataFrame({"subject": last["id"], "stop": last["t0"] + 1, "reason": np.where(last["Y"], "Y", None)})
-    return cdeite.read_visits(
-        table.drop(columns="Y"),
-        subject="id",
-        time="t0",
-        outcomes=["L2"],
-        treatments={"A": "rate"},
-        static=["L3"],
-        follow_up=follow_up,
-        time_unit="day",  # Periods have no stated length, so any unit will do.
-    )
 
 
 def main() -> None:
@@ -46,15 +26,18 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the fit")
     args = parser.parse_args()
 
-    cohort = read(args.table)
+    roles = {"treatments": {"A": "rate"}, "events": ["Y"], "static": ["L3"]}
+    cohort = cdeite.read_periods(args.table, subject="id", time="t0", **roles)
     print(cohort)
-    model = cdeite.GCDE(horizon=PERIODS, events=["Y"], seed=args.seed).fit(cohort)
-    survival = model.survival(cohort, at=0, after=PERIODS, plans=PLANS).squeeze(["after", "event"])
-    counted = cohort.follow_up["reason"].notna().mean()
-    print(f"\nRisk of Y within {PERIODS} periods. Under the treatment given it was {counted:.3f}.")
-    for name in PLANS:
-        own = survival.sel(plan=name)
-        print(f"  {name}: {own['incidence'].mean():.3f}, with {own['flagged'].mean():.1%} of persons flagged")
+    model = cdeite.GCDE(horizon=PERIODS, seed=args.seed).fit(cohort)
+    question = {"at": 0, "after": PERIODS, "level": 0.95}
+    risks = model.average(cohort, plans=PLANS, **question).squeeze(drop=True)
+    print(f"\nRisk of Y within {PERIODS} periods. As treated it was {risks['observed_incidence'].item():.3f}.")
+    print(risks[["incidence", "incidence_lower", "incidence_upper", "method"]].to_pandas().round(3))
+    effect = model.average_effect(cohort, PLANS["always treat"], versus=PLANS["never treat"], **question)
+    print("\nAlways against never:")
+    for name in ("risk_difference", "risk_ratio", "event_free_time"):
+        print("  {}: {:.3f} ({:.3f} to {:.3f})".format(name, *(effect[name + end].item() for end in ENDS)))
 
 
 if __name__ == "__main__":

@@ -9,14 +9,15 @@ from jaxtyping import Bool, Float, Int, Shaped
 from cdeite.diagnostics.positivity import questions
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.results import Answer, weakest
-from cdeite.models.state import map_state
 from cdeite.strategies.doubly_robust import DoublyRobust, can_correct
 from cdeite.strategies.incidence import Survival
 from irregular_data.decision import Decision, Plans
+from irregular_data.policy import split
 from solvers.threads import one_thread_each
 
 FLAGGED_SHARE = 0.2  # An average is flagged if more than this share of its subjects are.
 MODEL = "model, bootstrapped"
+NO_CARE = "too little follow-up supports this, and the model cannot simulate it. Fit with usual_care=True"
 
 Cells = Float[np.ndarray, "plans after columns"]
 Texts = Shaped[np.ndarray, "plans after columns"]
@@ -41,14 +42,23 @@ def standardise(
 ) -> Averages:
     """If `paired`, the plans get the same method and the same subjects, so that they can be compared."""
     corrected = _corrected(fitted, decision, after, plans, paired)
-    is_missing = corrected.method == ""
-    if paired:
-        is_missing[:] = is_missing.any(0)
-    if not is_missing.any():
+    is_missing, names = corrected.method == "", np.array(list(plans), object)
+    is_missing |= is_missing.any(0) & paired
+    is_wanted = is_missing.any((1, 2))
+    if fitted.ensemble.care is None and not is_missing.all():  # What could be answered is worth more than an error.
+        lacks = np.array([any(one.usual for one in split(decision, plan, 0)[1]) for plan in plans.values()])
+        lacks |= lacks.any() & paired
+        blank, is_wanted = is_missing & lacks[:, None, None], is_wanted & ~lacks
+        corrected.mean[blank], corrected.method[blank], corrected.reason[blank] = np.nan, "", NO_CARE
+    if not is_wanted.any():
         return corrected
-    modelled = of_answer(fitted.respond(decision, after, plans), paired)
-    corrected = corrected._replace(draws=np.zeros(1))
-    return map_state(lambda own, other: np.where(is_missing, own, other), modelled, corrected)
+    times = is_missing[is_wanted].any((0, 2))
+    answer = fitted.respond(decision, after[times], {name: plans[name] for name in names[is_wanted]})
+    modelled, cells = of_answer(answer, paired), (..., *np.ix_(is_wanted, times), slice(None))
+    corrected = corrected._replace(draws=np.zeros((len(modelled.draws), *is_missing.shape)))
+    for part, own in zip(corrected, modelled, strict=True):
+        part[cells] = np.where(is_missing[cells], own, part[cells])
+    return corrected
 
 
 def _corrected(

@@ -88,7 +88,7 @@ def test_a_difference_is_that_of_its_plans(model, answers):
     np.testing.assert_allclose(effect["incidence"], expected, atol=1e-5)
     assert effect["incidence"].sel(event="death").mean() < 0
     average = model.average_effect(TEST.cohort, PLANS["low"], versus=PLANS["none"], **question)
-    np.testing.assert_allclose(average["event_free"], effect["event_free"].where(~effect["flagged"]).mean("subject"))
+    np.testing.assert_allclose(average["event_free"], effect["event_free"].mean("subject"))
     nothing = model.survival_effect(TEST.cohort.subset([0]), Plan(), versus=Plan(), at=0, after=6)
     assert abs(nothing["incidence_upper"]).max() < 1e-6
 

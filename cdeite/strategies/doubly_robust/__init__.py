@@ -10,6 +10,7 @@ from cdeite.models.ensemble import Ensemble
 from cdeite.strategies.doubly_robust.adherence import Adherence, with_orders
 from cdeite.strategies.doubly_robust.balancing import LEAST_EFFECTIVE, balance
 from cdeite.strategies.doubly_robust.basis import Basis
+from cdeite.strategies.doubly_robust.cross_fitting import FOLDS, with_prognosis
 from cdeite.strategies.doubly_robust.curves import Curves
 from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, regular_grid
@@ -20,7 +21,7 @@ from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data import splitting
 from irregular_data.decision import Decision, Plans
 
-FOLDS, LEAST_PERSONS = 5, 60
+LEAST_PERSONS = 60
 
 
 def can_correct(decision: Decision) -> bool:
@@ -55,12 +56,12 @@ class DoublyRobust:
 
     def curves(self, real: FollowUp, plan: Adherence, most: int) -> Curves:
         events = len(self.ensemble.regression.events)
+        folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
         if (key := real.grid.tobytes()) not in self._prepared:
             filtered = Filtered.of(self.ensemble, self.decision, real, self.columns)
             basis = with_cut_offs(Basis(self.ensemble.layout, real, self.columns, filtered.summary))
-            self._prepared[key] = filtered, basis, with_prognostic_past(basis, events)
+            self._prepared[key] = filtered, basis, with_prognosis(with_prognostic_past(basis, events), events, folds)
         filtered, of_treatment, of_outcome = self._prepared[key]
-        folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
         steps = Steps(of_outcome, plan, Weights.of(of_treatment, plan, folds), events)
         balanced = balance(steps, most)
         # Centred, since a weight's noise is multiplied by the value.

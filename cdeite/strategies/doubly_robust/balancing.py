@@ -15,6 +15,7 @@ from cdeite.strategies.doubly_robust.steps import Step, Steps, Values
 WEIGHTED, ORTHOGONAL = "doubly robust", "orthogonal correction"
 LEAST_EFFECTIVE, LEAST_BALANCED = 30, 15  # Effective sample sizes, of the inverse weights and of the balancing ones.
 LEAST_MASS = 0.9  # Inverse weights average 1, unless some subjects could never have followed the plan.
+MOST_NEGATIVE = 0.2  # Balancing weights that are more negative than this, beside their total, are extrapolating.
 HALF_SMOOTHED = 500  # The effective sample size at which they are. Far past it, they are left as they are.
 PENALTIES, SMOOTHING = (3, 30), 30  # Ridge penalties for balancing, as in `Basis.penalty`, and for smoothing.
 
@@ -32,7 +33,7 @@ def balance(steps: Steps, most: int) -> list[Balanced]:
     exact, smooth, ended = np.ones(count), np.ones(count), np.zeros(count)
     is_weighted, effective, penalty = True, float(count), np.diag(steps.basis.penalty(*PENALTIES))
     for index in range(most):
-        if len(steps.basis.real.steps[index]) < 2:
+        if len(steps.segments(index)) < 2:
             break
         step = steps[index]
         lane, kept = step.lane, step.events.sum(1) + step.completing
@@ -46,9 +47,10 @@ def balance(steps: Steps, most: int) -> list[Balanced]:
         gram = step.observed.T @ step.observed + penalty
         weights = start + step.observed @ np.linalg.solve(gram, target - start @ step.observed)
         balanced = count**2 / max(target @ np.linalg.solve(gram, target), 1e-9)
+        is_near = balanced >= LEAST_BALANCED and -weights.clip(max=0).sum() <= MOST_NEGATIVE * weights.sum()
         if is_weighted:
             found.append(Balanced(weights, WEIGHTED, effective))
-        elif index < steps.plan.regressible and kept.mean() > 0.5 and balanced >= LEAST_BALANCED:
+        elif index < steps.plan.regressible and kept.mean() > 0.5 and is_near:
             found.append(Balanced(weights, ORTHOGONAL, balanced))
         else:
             break

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from scipy.special import expit
 
 from cdeite.strategies.doubly_robust.follow_up import FollowUp, Rows
 from irregular_data.layout import Layout
@@ -19,6 +21,19 @@ MOST_CURVED, MOST_PAIRED = 16, 6  # The features that may bend and modify effect
 Features = Float[np.ndarray, "rows features"]
 
 
+class Prognosis(NamedTuple):
+    """Logistic regressions for each event within a step. Their risks level off, as no straight line does."""
+
+    weights: Float[np.ndarray, "folds features events"]  # Each fitted without that fold.
+    folds: Int[np.ndarray, " subjects"]
+    steps: float  # Over which a risk also accumulates.
+    spread: Float[np.ndarray, " 2*events"] | float = 1.0
+
+    def __call__(self, lane: Rows, features: Features) -> Features:
+        risks = expit((features @ self.weights)[self.folds[lane], np.arange(len(lane))])
+        return np.column_stack([risks, 1 - (1 - risks) ** self.steps]) / self.spread
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """A constant, the treatments given and the state; and then the splines and products, which are shrunk more."""
@@ -31,6 +46,7 @@ class Basis:
         np.zeros(0, int),
         np.zeros(0),
     )  # On columns of `state`.
+    prognosis: Prognosis | None = None
 
     def state(self, rows: Rows) -> Features:
         """The last readings and the static features."""
@@ -59,12 +75,14 @@ class Basis:
 
     def penalty(self, straight: float, curved: float) -> Float[np.ndarray, " features"]:
         """A ridge penalty for each feature."""
-        penalty = np.full(self._width, float(curved))
+        penalty = np.full(self.width, float(curved))
         penalty[: self.straight], penalty[: 1 + self.actions], penalty[0] = straight, FREE, 1e-6
+        if self.prognosis:
+            penalty[-2 * self.prognosis.weights.shape[2] :] = 1
         return penalty
 
     @cached_property
-    def _width(self) -> int:
+    def width(self) -> int:
         return self(np.zeros(1, int), self.real.given[:1]).shape[1]
 
     def _expand(self, rows: Rows, latest: Features, running: Table, given: Table) -> Features:
@@ -78,7 +96,8 @@ class Basis:
         # Each hinge opens away from the centre, so that it is 0 for most rows.
         curved = [((numbers[..., None] - KNOTS) * np.sign(KNOTS)).clip(min=0), centred[..., None] * modifiers[:, None]]
         curved = [part.reshape(len(rows), part.shape[1] * part.shape[2]) for part in curved]
-        return np.column_stack([*straight, *curved, state[:, left] * state[:, right] / 2])
+        table = np.column_stack([*straight, *curved, state[:, left] * state[:, right] / 2])
+        return np.column_stack([table, self.prognosis(lane, table)]) if self.prognosis else table
 
     @cached_property
     def _latest(self) -> Features:

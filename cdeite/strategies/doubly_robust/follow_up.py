@@ -84,6 +84,11 @@ class FollowUp:
         """Whether it starts a step."""
         return self.start == self.grid[self.step]
 
+    @property
+    def spans(self) -> tuple[Rows, Rows]:
+        """The first and the last segment of each subject's each step."""
+        return np.flatnonzero(self.is_first), np.flatnonzero(np.roll(self.is_first, -1))
+
     @cached_property
     def is_final(self) -> Mask:
         """Whether it is its subject's last."""

@@ -31,8 +31,8 @@ def with_prognostic_past(basis: Basis, events: int) -> Basis:
     They confound nothing. Matching on them would leave only the few who had the plan's whole course of treatment.
     """
     real, present = basis.real, replace(basis, summary=basis.summary[..., :0])
-    first = np.flatnonzero(real.is_first)
-    last, final = np.append(first[1:], len(real.lane)) - 1, np.flatnonzero(real.is_final)[real.lane[first]]
+    first, last = real.spans
+    final = np.flatnonzero(real.is_final)[real.lane[first]]
     some, results = _thinned(np.arange(len(first))), []
     for rows in (last[some], final[some]):
         outcomes = basis.readings(real.measured(rows, real.stop[rows]))[

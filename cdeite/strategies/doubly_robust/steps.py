@@ -10,7 +10,10 @@ from scipy.sparse import csr_array
 
 from cdeite.strategies.doubly_robust.adherence import Adherence
 from cdeite.strategies.doubly_robust.basis import Basis, Features
+from cdeite.strategies.doubly_robust.follow_up import Rows
 from cdeite.strategies.doubly_robust.weights import Weights
+
+PENALTIES = (3, 30)  # As in `Basis.penalty`.
 
 Values = Float[np.ndarray, " rows"]
 
@@ -37,9 +40,14 @@ class Steps:
     weights: Weights
     events: int
 
+    def segments(self, index: int) -> Rows:
+        """Of those who were followed for any of this step."""
+        real, rows = self.basis.real, self.basis.real.steps[index]
+        return rows[~real.is_first[rows] | (real.stop[rows] > real.start[rows])]
+
     def __getitem__(self, index: int) -> Step:
         """A subject who leaves counts with what was expected at that point, which those who stay then cancel."""
-        real, rows, (_, staying, returning) = self.basis.real, self.basis.real.steps[index], self.weights
+        real, rows, (_, staying, returning) = self.basis.real, self.segments(index), self.weights
         is_first = real.is_first[rows]
         first, row = rows[is_first], is_first.cumsum() - 1
         after, rank = staying[rows], np.arange(len(rows)) - np.flatnonzero(is_first)[row]
@@ -53,10 +61,14 @@ class Steps:
         some = np.flatnonzero(lost)
         totals = csr_array((lost[some], (row[some], np.arange(len(some)))), (len(first), len(some)))
         onward = totals @ self.basis(rows[some], ordered[row[some]])
-        some = np.flatnonzero(completing != carried)
-        onward[some] += (completing - carried)[some, None] * self.basis.closing(last[some], ordered[some])
-        some = np.flatnonzero((carried > 0) & ~real.is_final[last])
-        onward[some] += carried[some, None] * self.basis(last[some] + 1, self.plan.ordered[last[some] + 1])
+        back = np.flatnonzero((carried > 0) & ~real.is_final[last])
+        onward[back] += carried[back, None] * (
+            upcoming := self.basis(last[back] + 1, self.plan.ordered[last[back] + 1])
+        )
+        if len(back) and (completing != carried).any():  # Of those who never came back, expect what the others showed.
+            closing = self.basis.closing(last, real.given[first])
+            gram = closing[back].T @ closing[back] + np.diag(self.basis.penalty(*PENALTIES))
+            onward += (completing - carried)[:, None] * closing @ np.linalg.solve(gram, closing[back].T @ upcoming)
 
         events = final[:, None] * (real.ending[last, None] == np.arange(self.events))
         observed = self.basis(first, real.given[first])

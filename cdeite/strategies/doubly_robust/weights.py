@@ -4,21 +4,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit
 
 from cdeite.likelihoods import Bernoulli, Hazard, Likelihood
 from cdeite.strategies.doubly_robust.adherence import Adherence
 from cdeite.strategies.doubly_robust.basis import Basis, Features
+from cdeite.strategies.doubly_robust.cross_fitting import MOST_ROWS, cross_fitted
 from cdeite.strategies.doubly_robust.follow_up import Rows
-from cdeite.training.laplace import regress
 from irregular_data.policy import Table
 
-MOST_ROWS, CHUNK = 12_000, 50_000  # That one regression learns from, and that it is applied to at once.
+CHUNK = 50_000  # Rows whose features are in memory at once.
 MOST_STRATA = 4  # Distinct orders that each get a model of their own.
 LEAST_CHANCE = 0.01
-SHARP = 0.1  # The least precision of a prior, since a protocol makes for steep slopes.
 
 Factors = Float[np.ndarray, " segments"]
 Flags = Bool[np.ndarray, " rows"]
@@ -27,7 +25,7 @@ Flags = Bool[np.ndarray, " rows"]
 class Weights(NamedTuple):
     """For each segment: 0 if the subject left there, and otherwise one over the chance of not leaving."""
 
-    adhering: Factors  # To the plan's orders at the start of a step.
+    adhering: Factors  # To the plan's orders at the start of a step, and not being censored then.
     staying: Factors  # Under follow-up and on the same treatment, to the segment's end.
     returning: Factors  # For the next step, after completing this one.
 
@@ -49,6 +47,7 @@ class Weights(NamedTuple):
         leaves = (changes | (is_lost & is_instant))[trials]
         known = np.where(real.is_first[:, None], real.given, real.running)  # A change in a step is what is foretold.
         staying[trials] = models.at_instants(trials, leaves, known, real.is_first[trials])
+        adhering[first], staying[first] = adhering[first] * staying[first], 1
 
         # A change that no visit prompted happens at some rate, as does a loss to follow-up.
         leaves = is_lost | (np.roll(changes & ~real.is_visit, -1) & ~real.is_final)
@@ -66,27 +65,29 @@ class _Models(NamedTuple):
     fold: Int[np.ndarray, " segments"]
 
     def at_instants(self, rows: Rows, leaves: Flags, given: Table, strata: np.ndarray) -> Factors:
-        scores = np.empty(len(rows))
+        factors = np.empty(len(rows))
         for own in (strata == stratum for stratum in np.unique(strata)):
-            scores[own] = self._scores(rows[own], leaves[own], lambda some: self.basis(some, given[some]))
-        return ~leaves / np.maximum(expit(-scores), LEAST_CHANCE)
+            factors[own] = self._at(rows[own], leaves[own], lambda some: self.basis(some, given[some]))
+        return factors
 
     def at_ends(self, rows: Rows, leaves: Flags) -> Factors:
-        scores = self._scores(rows, leaves, lambda some: self.basis.closing(some, self.basis.real.given[some]))
-        return ~leaves / np.maximum(expit(-scores), LEAST_CHANCE)
+        return self._at(rows, leaves, lambda some: self.basis.closing(some, self.basis.real.given[some]))
 
     def in_time(self, rows: Rows, leaves: Flags, exposure: Float[np.ndarray, " rows"]) -> Factors:
         given, values = self.basis.real.given, np.column_stack([exposure, leaves])
         scores = self._scores(rows, leaves, lambda some: self.basis(some, given[some]), Hazard(), values)
         return ~leaves / np.maximum(np.exp(-Hazard().rate(scores[:, None]) * exposure), LEAST_CHANCE)
 
+    def _at(self, rows: Rows, leaves: Flags, features: Callable[[Rows], Features]) -> Factors:
+        return ~leaves / np.maximum(expit(-self._scores(rows, leaves, features, Bernoulli(), leaves)), LEAST_CHANCE)
+
     def _scores(
         self,
         rows: Rows,
         leaves: Flags,
         features: Callable[[Rows], Features],
-        likelihood: Likelihood = Bernoulli(),  # noqa: B008
-        values: np.ndarray | None = None,
+        likelihood: Likelihood,
+        values: np.ndarray,
     ) -> Float[np.ndarray, " rows"]:
         """The log odds or log hazard of leaving. Each step has its own intercept, unless nobody leaves in it."""
         step, fold, scores = self.basis.real.step[rows], self.fold[rows], np.full(len(rows), -np.inf)
@@ -96,20 +97,10 @@ class _Models(NamedTuple):
             return scores
 
         def design(some: Rows) -> Features:
-            table = features(rows[some])
-            table[:, self.basis.straight :] /= 2  # The prior's floor would otherwise leave them too free.
-            return np.column_stack([table, step[some, None] == steps[1:]])
+            return np.column_stack([features(rows[some]), step[some, None] == steps[1:]])
 
         sample = np.sort(random.permutation(unsure)[:MOST_ROWS])
-        table, seen = torch.from_numpy(design(sample)), torch.from_numpy((leaves if values is None else values)[sample])
-        width, weights = table.shape[1] - len(steps) + 1, np.zeros((fold.max() + 1, table.shape[1]))
-        priors = {"loose": range(width, table.shape[1]), "apart": range(self.basis.straight, width), "least": SHARP}
-        for one, own in enumerate(weights):
-            train = fold[sample] != one
-            if leaves[sample][train].any() and not leaves[sample][train].all():
-                own[:] = regress(table[train], seen[train], likelihood, random, **priors)[:, 0, 0].numpy()
-            else:  # The other folds show no contrast, so only the overall share is known.
-                own[0] = np.log(left[steps].sum() / (counts - left)[steps].sum())
+        weights = cross_fitted(self.basis, design(sample), values[sample], likelihood, fold[sample])
         for some in np.array_split(unsure, 1 + len(unsure) // CHUNK):
             scores[some] = (design(some) * weights[fold[some]]).sum(1)
         return scores
