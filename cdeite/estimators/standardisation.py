@@ -54,10 +54,10 @@ def standardise(
         return corrected
     times = is_missing[is_wanted].any((0, 2))
     answer = fitted.respond(decision, after[times], {name: plans[name] for name in names[is_wanted]})
-    modelled, cells = of_answer(answer, paired), (..., *np.ix_(is_wanted, times), slice(None))
+    modelled, (plan, time) = of_answer(answer, paired), np.ix_(is_wanted, times)
     corrected = corrected._replace(draws=np.zeros((len(modelled.draws), *is_missing.shape)))
     for part, own in zip(corrected, modelled, strict=True):
-        part[cells] = np.where(is_missing[cells], own, part[cells])
+        part[..., plan, time, :] = np.where(is_missing[plan, time], own, part[..., plan, time, :])
     return corrected
 
 

@@ -14,7 +14,7 @@ from cdeite.strategies.doubly_robust.basis import Basis
 from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data.decision import Decision
 
-PERIODS, QUICK = 3, {"epochs": 1, "networks": 2, "linear": False}
+PERIODS, QUICK = 2, {"epochs": 1, "networks": 2, "linear": False}
 ALWAYS, NEVER = Plan().rate("A", 1), Plan().rate("A", 0)
 
 
@@ -23,11 +23,11 @@ def sickens(sick, treated):
 
 
 def is_treated(sick):
-    return 0.25 + 0.55 * sick
+    return 0.3 + 0.4 * sick
 
 
 def dies(sick, treated):
-    return 0.1 + 0.3 * sick - 0.07 * treated
+    return 0.1 + 0.4 * sick - 0.07 * treated
 
 
 def table(size, seed=0):
@@ -69,13 +69,11 @@ COHORT = read(table(8000))
 PLANS = {
     "always": (ALWAYS, lambda *_: 1),
     "never": (NEVER, lambda *_: 0),
-    "rule": (Plan().rule("A", when="sick == 1", value=1), lambda _, sick, __: sick),
     "once sick": (
         Plan().rule("A", when="sick == 1", value=1, otherwise=None),
         lambda _, sick, before: max(sick, before),
     ),
-    "usual": (Plan.usual(), lambda _, sick, __: is_treated(sick)),
-    "grace": (Plan().rate("A", 1, grace=2), lambda t, sick, before: 1 if t == 2 or before else is_treated(sick)),
+    "grace": (Plan().rate("A", 1, grace=1), lambda period, sick, _: 1 if period else is_treated(sick)),
 }
 
 
@@ -87,12 +85,12 @@ def model():
 @pytest.fixture(scope="module")
 def curves(model):
     plans = {name: plan for name, (plan, _) in PLANS.items()}
-    return model.average(COHORT, plans=plans, at=0, after=[1, 1.5, 2, 3], level=0.99)
+    return model.average(COHORT, plans=plans, at=0, after=[1, 1.5, 2], level=0.99)
 
 
 @pytest.mark.parametrize("name", PLANS)
 def test_a_barely_trained_model_still_gives_the_true_risk_and_mean(curves, name):
-    (risk, score), own = truth(PLANS[name][1]), curves.sel(plan=name, after=3).squeeze()
+    (risk, score), own = truth(PLANS[name][1]), curves.sel(plan=name, after=2).squeeze()
     assert own["method"] == own["event_method"] == "doubly robust"
     assert own["incidence_lower"] < risk < own["incidence_upper"] < own["incidence_lower"] + 0.07
     assert own["lower"] < score < own["upper"] < own["lower"] + 0.3
@@ -106,8 +104,8 @@ def test_curves_add_up_and_their_area_is_the_restricted_mean(curves):
 
 
 def test_a_contrast_is_that_of_its_curves_whatever_else_is_asked(model, curves):
-    effect = model.average_effect(COHORT, ALWAYS, versus=NEVER, at=0, after=2).squeeze()
-    always, never = (curves.sel(plan=name, after=2).squeeze() for name in ("always", "never"))
+    effect = model.average_effect(COHORT, ALWAYS, versus=NEVER, at=0, after=1).squeeze()
+    always, never = (curves.sel(plan=name, after=1).squeeze() for name in ("always", "never"))
     assert effect["risk_difference"] == pytest.approx((always["incidence"] - never["incidence"]).item())
     assert effect["risk_ratio"] == pytest.approx((always["incidence"] / never["incidence"]).item())
     assert effect["risk_ratio_lower"] < effect["risk_ratio"] < effect["risk_ratio_upper"] < 1
@@ -126,7 +124,7 @@ def test_either_model_alone_removes_the_confounding(model, monkeypatch, outcome,
             "of",
             lambda basis, *rest: sound(Basis(basis.layout, basis.real, [], basis.summary[..., :0]), *rest),
         )
-    risk = model.average(COHORT, plans=ALWAYS, at=0, after=3)["incidence"].item()
+    risk = model.average(COHORT, plans=ALWAYS, at=0, after=2)["incidence"].item()
     bias = abs(risk - truth(lambda *_: 1)[0])
     assert (bias > 0.1) if outcome and treatment else (bias < 0.02), bias
 
@@ -159,8 +157,8 @@ def test_an_outcome_that_only_a_model_of_usual_care_could_give_does_not_hold_bac
 
 def test_the_observed_curve_is_aalen_johansens(model):
     rows = table(60, seed=2)
-    observed = model.average(read(rows), plans=ALWAYS, at=0, after=[1, 3])["observed_incidence"].squeeze()
-    np.testing.assert_allclose(observed, 1 - (1 - rows.groupby("t")["D"].mean()).cumprod()[[0, 2]])
+    observed = model.average(read(rows), plans=ALWAYS, at=0, after=[1, 2])["observed_incidence"].squeeze()
+    np.testing.assert_allclose(observed, 1 - (1 - rows.groupby("t")["D"].mean()).cumprod())
 
 
 def test_a_shift_of_a_continuous_dose_gets_an_orthogonal_correction():

@@ -30,7 +30,7 @@ def balance(steps: Steps, most: int) -> list[Balanced]:
     """For as many steps as the data support, up to `most`."""
     count, target, found = len(steps.planned), steps.planned.sum(0), list[Balanced]()
     # What each subject brings to the next step, as it is and smoothed; and the weights of those who have had an event.
-    exact, smooth, ended = np.ones(count), np.ones(count), np.zeros(count)
+    exact, smooth, ended = np.array([[1.0], [1.0], [0.0]]).repeat(count, 1)
     is_weighted, effective, penalty = True, float(count), np.diag(steps.basis.penalty(*PENALTIES))
     for index in range(most):
         if len(steps.segments(index)) < 2:

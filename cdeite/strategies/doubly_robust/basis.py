@@ -78,7 +78,7 @@ class Basis:
         penalty = np.full(self.width, float(curved))
         penalty[: self.straight], penalty[: 1 + self.actions], penalty[0] = straight, FREE, 1e-6
         if self.prognosis:
-            penalty[-2 * self.prognosis.weights.shape[2] :] = 1
+            penalty[-2 * self.prognosis.weights.shape[2] :] = straight / 3
         return penalty
 
     @cached_property
