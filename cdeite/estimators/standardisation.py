@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from cdeite.diagnostics.positivity import questions
 from cdeite.estimators.fitted import Fitted
 from cdeite.estimators.results import Answer, weakest
 from cdeite.strategies.doubly_robust import DoublyRobust, can_correct
 from cdeite.strategies.incidence import Survival
 from irregular_data.decision import Decision, Plans
+from irregular_data.endings import DEATH
 from irregular_data.policy import split
 from solvers.threads import one_thread_each
 
@@ -68,9 +68,8 @@ def _corrected(
     shape = (len(plans), len(after), ensemble.layout.outcomes + len(fitted.events) + 2)
     mean, floor, share, method = *np.zeros((3, *shape)), np.full(shape, "", object)
     influence = np.zeros((len(decision), *shape))
-    is_over = np.any(list(questions.unanswerable(decision, fitted.events, after[None, :1]).values())[:-1], 0)[:, 0, 0]
-    kept = np.flatnonzero(~is_over & (cohort.ends >= decision.at))
-    if ensemble.chart and not fitted.strategy.couples and len(kept) and can_correct(followed := decision.take(kept)):
+    kept = np.flatnonzero(~decision.ended_in([DEATH, *fitted.events]).any(1) & (cohort.ends >= decision.at))
+    if ensemble.chart and not fitted.strategy.couples and can_correct(followed := decision.take(kept), fitted.events):
         columns = fitted.relevance.columns if fitted.relevance else list(range(ensemble.layout.readings))
         estimator = DoublyRobust(ensemble, followed, fitted.horizon_in(cohort.time_unit), columns)
         found = [estimator.follow(plan, after.max()) for plan in plans.values()]

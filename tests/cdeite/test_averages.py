@@ -148,6 +148,11 @@ def test_a_dose_that_nobody_got_is_left_to_the_model_and_flagged(model):
     assert result["incidence"] == pytest.approx(each.mean().item())
 
 
+def test_a_cohort_that_was_read_without_its_events_is_not_taken_to_have_none(model):
+    result = model.average(read(table(70).assign(D=0)), plans=Plan(), at=0, after=1).squeeze()
+    assert (result["event_method"], result["incidence"] > 0.1) == ("model, bootstrapped", True)
+
+
 def test_an_outcome_that_only_a_model_of_usual_care_could_give_does_not_hold_back_the_rest(model):
     result = model.average(COHORT.subset(range(200)), plans=Plan.usual(), at=0, after=[0, 1]).squeeze()
     assert result["mean"].isnull().values.tolist() == result["flagged"].values.tolist() == [True, False]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,16 +21,20 @@ from cdeite.strategies.doubly_robust.steps import Steps
 from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data import splitting
 from irregular_data.decision import Decision, Plans
+from irregular_data.endings import endings
 
-LEAST_PERSONS = 60
+LEAST_PERSONS, LATE = 60, 0.01
 
 
-def can_correct(decision: Decision) -> bool:
-    """It takes enough persons who are followed on from the decision. Any who entered later had to survive till then."""
-    cohort = decision.cohort
-    entry = cohort.entries
-    followed = np.unique(cohort.persons[cohort.ends > decision.at])
-    return not decision.whole and len(followed) >= LEAST_PERSONS and (entry > decision.at).mean() <= 0.01
+def can_correct(decision: Decision, events: Sequence[str]) -> bool:
+    """It takes enough persons who are followed on from the decision. Any who entered later had to survive till then.
+
+    A cohort in which an event never occurs may have been read without it.
+    """
+    cohort, recorded = decision.cohort, endings(decision.everyone or decision.cohort, events)
+    if decision.whole or len(np.unique(cohort.persons[cohort.ends > decision.at])) < LEAST_PERSONS:
+        return False
+    return bool(np.isin(range(len(events)), recorded).all() and (cohort.entries > decision.at).mean() <= LATE)
 
 
 @dataclass(frozen=True, eq=False)
