@@ -16,7 +16,7 @@ from period_tables import PERIODS, STATIC, simulate, true_risks
 import cdeite
 from cdeite import Plan
 from cdeite.strategies.doubly_robust import balancing, sequential
-from cdeite.strategies.doubly_robust.basis import Basis
+from cdeite.strategies.doubly_robust.basis import FeatureMap
 from cdeite.strategies.doubly_robust.weights import Weights
 
 SCENARIOS, ENDLESS = ("thresholds", "interactions"), (1e9, 1e9)
@@ -24,8 +24,8 @@ ROLES = {"subject": "id", "time": "t0", "treatments": {"A": "rate"}, "events": {
 sound_weights = Weights.of
 
 
-def blind_weights(basis: Basis, *others):
-    blind = Basis(basis.layout, basis.real, [], basis.summary[..., :0])
+def blind_weights(basis: FeatureMap, *others):
+    blind = FeatureMap(basis.layout, basis.real, [], basis.summary[..., :0])
     return sound_weights(blind, *others)
 
 

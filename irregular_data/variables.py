@@ -9,7 +9,7 @@ from irregular_data.errors import require_known
 Role = Literal["outcome", "covariate", "treatment"]
 
 RATES = ("rate", "level")
-TREATMENT_KINDS = ("bolus", *RATES, "choice")
+TREATMENT_KINDS = ("bolus", "rate", "choice", "level")
 # "auto" leaves the choice to the model. "continuous" is a Gaussian as it is, and "positive" one in logs.
 OUTCOME_KINDS = ("auto", "continuous", "positive", "binary", "count", "ordinal")
 SIGNS = ("", ">", "<")  # What precedes a value, by its entry in `Cohort.censored`.

@@ -39,7 +39,7 @@ class Option(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class Regimens:
     """Every way to give a drug that takes one value from each axis. It knows its size before it is spelt out."""
 
     drug: str
@@ -54,19 +54,21 @@ class Grid:
         return [self.option(self.drug, *values) for values in product(*self.axes)]
 
 
-def dose_grids(kinds: Mapping[str, str], doses: Mapping[str, Any], starts: Any, every: Any, count: Any) -> list[Grid]:
+def dose_grids(
+    kinds: Mapping[str, str], doses: Mapping[str, Any], starts: Any, every: Any, count: Any
+) -> list[Regimens]:
     grids, repeats = [], every is not None or count is not None
     for drug, amounts in doses.items():
         require_known("rate or bolus", drug, kinds)
         is_bolus = kinds[drug] == "bolus"
         option, more = (_repeated, (every, count)) if repeats and is_bolus else (_once, (is_bolus,))
-        grids.append(Grid(drug, option, [_listed(axis) for axis in (amounts, starts, *more)]))
+        grids.append(Regimens(drug, option, [_listed(axis) for axis in (amounts, starts, *more)]))
     if repeats and "bolus" not in map(kinds.get, doses):
         raise DataError(f"every= and count= repeat boluses, and none is among the doses of {list(doses)}. Omit them.")
     return grids
 
 
-def rule_grids(kinds: Mapping[str, str], rules: Mapping[str, Any]) -> list[Grid]:
+def rule_grids(kinds: Mapping[str, str], rules: Mapping[str, Any]) -> list[Regimens]:
     grids = []
     for drug, rule in rules.items():
         require_known("rate or bolus", drug, kinds)
@@ -84,11 +86,11 @@ def rule_grids(kinds: Mapping[str, str], rules: Mapping[str, Any]) -> list[Grid]
                 f"The rule for {drug!r} has when={rule['when']!r:.200} and threshold={thresholds!r:.200}. To tune it, "
                 "put {} in `when`, and give the finite numbers that are to stand there."
             )
-        grids.append(Grid(drug, _rule, [_listed(rule.get(key, default)) for key, default in RULE.items()]))
+        grids.append(Regimens(drug, _rule, [_listed(rule.get(key, default)) for key, default in RULE.items()]))
     return grids
 
 
-def candidates(base: Plan, grids: Sequence[Grid], combine: int) -> tuple[dict[str, Plan], list[Label]]:
+def candidates(base: Plan, grids: Sequence[Regimens], combine: int) -> tuple[dict[str, Plan], list[Label]]:
     """`base`, and each way to add up to `combine` different drugs to it."""
     require_whole(1, combine=combine)
     drugs = list(dict.fromkeys(grid.drug for grid in grids))

@@ -18,6 +18,7 @@ from irregular_data.cohort import Cohort
 from irregular_data.cohort_data import locate
 from irregular_data.decision import Decision, Plans
 from irregular_data.errors import DataError, require_known
+from irregular_data.names import matches
 
 MOST_SUBGROUPS, MISSING = 20, "(missing)"
 
@@ -162,12 +163,12 @@ def _by_subgroup(
 def _subgroups(cohort: Cohort, decision: Decision, by: object) -> dict[Any, np.ndarray]:
     if not isinstance(by, str):
         raise DataError(f"by={by!r:.200} must name one static feature, from {list(cohort.static)}.")
-    require_known("static feature to group by", by, list(cohort.static))
-    column = cohort.static[by].iloc[locate(cohort, decision.cohort.subjects.tolist(), "at")]
+    require_known("static feature to group by", name := [*matches(by, list(cohort.static)), by][0], list(cohort.static))
+    column = cohort.static[name].iloc[locate(cohort, decision.cohort.subjects.tolist(), "at")]
     codes, labels = pd.factorize(column, sort=True)
     if len(labels) > MOST_SUBGROUPS:
         raise DataError(
-            f"by={by!r} has {len(labels):,} values, such as {labels[0]!r}, and the limit is {MOST_SUBGROUPS}. "
+            f"by={by!r} has {len(labels):,} values, such as {labels.tolist()[0]!r}, and the limit is {MOST_SUBGROUPS}. "
             "Add a static feature that groups them, or ask about each group's cohort.subset."
         )
     groups = {label: np.flatnonzero(codes == code) for code, label in enumerate(labels)}

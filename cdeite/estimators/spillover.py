@@ -60,7 +60,8 @@ def graph_effects(
             for each in (answer.scores, answer.slips)
         )
         forecast = Forecast(*(part.take(worlds, -3) for part in answer.forecast))
-        both = replace(answer, forecast=forecast, scores=scores, slips=slips)
+        plans = dict([*answer.plans.items()][world] for world in worlds)
+        both = replace(answer, plans=plans, forecast=forecast, scores=scores, slips=slips)
         if average:
             table = contrasts(fitted, of_answer(both, paired=True), fitted.times(after, cohort.clock), level)
         results.append(labelled(table, fitted, cohort.time_unit, level) if average else both.effect(level))

@@ -53,8 +53,8 @@ def sensitivity(backtest: Backtest, contrasts: Contrasts) -> list[Block]:
     model, cohort, rows = backtest.model, backtest.cohort, defaultdict(list)
     query = {"at": backtest.times[0], "after": backtest.windows.max() * np.array([0.25, 1])}
     for label, (plan, versus) in contrasts.items():
-        average = model.average_effect(cohort, plan, versus=versus, **query).to_dataframe(["outcome", "after"])
-        for (outcome, after), row in average.iterrows():
+        average = model.average_effect(cohort, plan, versus=versus, **query).drop_dims("event", errors="ignore")
+        for (outcome, after), row in average.to_dataframe(["outcome", "after"]).iterrows():
             values = backtest.targets["value"][backtest.targets["outcome"] == outcome]
             # The end of the interval that is nearest to no effect.
             effects = np.array([row["mean"], np.clip(0, row["lower"], row["upper"])])

@@ -10,7 +10,7 @@ import xarray as xr
 import cdeite
 from cdeite import DataError, Plan
 from cdeite.strategies.doubly_robust import balancing, sequential
-from cdeite.strategies.doubly_robust.basis import Basis
+from cdeite.strategies.doubly_robust.basis import FeatureMap
 from cdeite.strategies.doubly_robust.weights import Weights
 from irregular_data.decision import Decision
 
@@ -122,7 +122,7 @@ def test_either_model_alone_removes_the_confounding(model, monkeypatch, outcome,
         monkeypatch.setattr(
             Weights,
             "of",
-            lambda basis, *rest: sound(Basis(basis.layout, basis.real, [], basis.summary[..., :0]), *rest),
+            lambda basis, *rest: sound(FeatureMap(basis.layout, basis.real, [], basis.summary[..., :0]), *rest),
         )
     risk = model.average(COHORT, plans=ALWAYS, at=0, after=2)["incidence"].item()
     bias = abs(risk - truth(lambda *_: 1)[0])
@@ -146,6 +146,18 @@ def test_a_dose_that_nobody_got_is_left_to_the_model_and_flagged(model):
     assert (result["event_method"], result["flagged"]) == ("model, bootstrapped", True)
     each = model.survival(some, plans=Plan().rate("A", 9), at=0, after=1)["incidence"]
     assert result["incidence"] == pytest.approx(each.mean().item())
+    each = model.predict(some, plans=Plan().rate("A", 9), at=0, after=1).squeeze()
+    assert result["mean"] == pytest.approx(each["mean"].weighted(each["event_free"]).mean().item())
+    assert model.average(some, plans=Plan().rate("A", 0.5), at=0, after=1)["flagged"]
+
+
+def test_a_risk_carries_on_from_where_the_follow_up_stops_supporting_the_plan(model):
+    some, late = COHORT.subset(range(150)), Plan.usual().rate("A", 1).rate("A", 9, start=1)
+    curve = model.average(some, plans=late, at=0, after=[1, 2]).squeeze()
+    assert curve["event_method"].values.tolist() == ["doubly robust", "model, bootstrapped"]
+    free = model.survival(some, plans=late, at=0, after=[1, 2])["event_free"].mean("subject").values.ravel()
+    assert curve["event_free"][1] / curve["event_free"][0] == pytest.approx(free[1] / free[0])
+    xr.testing.assert_allclose(model.average(some, plans=late, at=0, after=2).squeeze(), curve.sel(after=2))
 
 
 def test_a_cohort_that_was_read_without_its_events_is_not_taken_to_have_none(model):
@@ -177,6 +189,7 @@ def test_a_shift_of_a_continuous_dose_gets_an_orthogonal_correction():
     effect = model.average_effect(cohort, Plan.usual().shift("A", plus=0.5), versus=Plan.usual(), at=0, after=1)
     assert effect["method"] == "orthogonal correction"
     assert effect["mean"].item() == pytest.approx(-0.5 + 0.2 * 0.25, abs=0.04)
+    assert model.average(cohort.subset(range(300)), plans=ALWAYS, at=0, after=1)["method"] == "model, bootstrapped"
 
 
 def test_switches_and_losses_at_irregular_times_are_weighted_away():

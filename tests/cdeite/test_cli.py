@@ -122,7 +122,7 @@ def test_timestamps_and_long_ids_survive():
         ("fit events.csv -o events.csv", "", "", "would overwrite the input"),
         ("fit . -o events.csv", "", "", "would overwrite the input"),
         ("fit events.csv -o absent/model", "", "", "a folder that exists"),
-        (PREDICT, "value = 0.12", "dose = 0.12", "Choose from ['name', 'value', 'start', 'stop']"),
+        (PREDICT, "value = 0.12", "dose = 0.12", "Choose from ['name', 'value', 'start', 'stop', 'grace']"),
         (PREDICT, 'base = "stop"', 'base = "none"', "[plans.none]: Unknown base"),
         (PREDICT, "after =", "aftre =", "Did you mean 'after'"),
         (PREDICT, "[0.5, 2, 6]", "[7]", "past the model's horizon"),

@@ -170,7 +170,7 @@ def test_a_saved_model_is_whole_and_holds_no_ids(tmp_path):
     model, path = cdeite.GCDE(horizon=6, **QUICK).fit(cohort), tmp_path / "model.cdeite"
     model.save(path)
     assert b"patient-" not in path.read_bytes()
-    assert json.loads(safe_open(path, "pt").metadata()["cdeite"])["format"] == 5
+    assert json.loads(safe_open(path, "pt").metadata()["cdeite"])["format"] == 6
     assert ask(cdeite.load(path), EVENTS).identical(ask(model, EVENTS))
 
 

@@ -29,10 +29,13 @@ def test_the_networks_alone_stay_stable_on_the_mimic_demo():
 
 def test_risks_from_a_table_of_periods_match_pygformulas():
     example = runpy.run_path(ROOT / "examples" / "person_periods.py")
-    cohort = example["read"](DATA / "periods_pygformula" / "basicdata_nocomp.csv.gz")
+    roles = {"subject": "id", "time": "t0", "treatments": {"A": "rate"}, "events": ["Y"], "static": ["L3"]}
+    cohort = cdeite.read_periods(DATA / "periods_pygformula" / "basicdata_nocomp.csv.gz", **roles)
     model = cdeite.GCDE(horizon=7, events=["Y"], epochs=6, networks=2).fit(cohort)
     result = model.survival(cohort.subset(cohort.subjects[:100]), at=0, after=7, plans=example["PLANS"])
     np.testing.assert_allclose(result["incidence"].mean("subject").squeeze(), [0.733, 0.233, 0.609], atol=0.05)
+    average = model.average(cohort, at=0, after=7, plans=example["PLANS"])
+    np.testing.assert_allclose(average["incidence"].squeeze(), [0.733, 0.223, 0.609], atol=0.04)
 
 
 @pytest.mark.parametrize("path", ["pk_warfarin/warfarin.csv", "pk_phenobarbital/pheno_sd.csv"])

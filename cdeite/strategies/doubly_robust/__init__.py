@@ -10,11 +10,11 @@ import numpy as np
 from cdeite.models.ensemble import Ensemble
 from cdeite.strategies.doubly_robust.adherence import Adherence, with_orders
 from cdeite.strategies.doubly_robust.balancing import LEAST_EFFECTIVE, balance
-from cdeite.strategies.doubly_robust.basis import Basis
+from cdeite.strategies.doubly_robust.basis import FeatureMap
 from cdeite.strategies.doubly_robust.cross_fitting import FOLDS, with_prognosis
 from cdeite.strategies.doubly_robust.curves import Curves
-from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, regular_grid
+from cdeite.strategies.doubly_robust.model_view import ModelView
 from cdeite.strategies.doubly_robust.selection import with_cut_offs, with_prognostic_past
 from cdeite.strategies.doubly_robust.sequential import scores
 from cdeite.strategies.doubly_robust.steps import Steps
@@ -45,7 +45,9 @@ class DoublyRobust:
     decision: Decision
     horizon: float
     columns: list[int]  # The readings to adjust for.
-    _prepared: dict[bytes, tuple[Filtered, Basis, Basis]] = field(default_factory=dict)  # Plans may share a grid.
+    _prepared: dict[bytes, tuple[ModelView, FeatureMap, FeatureMap]] = field(
+        default_factory=dict
+    )  # Plans may share a grid.
 
     def follow(self, plans: Plans, until: float) -> tuple[FollowUp, Adherence, int] | None:
         """The real records beside the plan, and the steps that they may support. None, quickly, if they cannot."""
@@ -63,14 +65,14 @@ class DoublyRobust:
         events = len(self.ensemble.regression.events)
         folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
         if (key := real.grid.tobytes()) not in self._prepared:
-            filtered = Filtered.of(self.ensemble, self.decision, real, self.columns)
-            basis = with_cut_offs(Basis(self.ensemble.layout, real, self.columns, filtered.summary))
-            self._prepared[key] = filtered, basis, with_prognosis(with_prognostic_past(basis, events), events, folds)
-        filtered, of_treatment, of_outcome = self._prepared[key]
+            view = ModelView.of(self.ensemble, self.decision, real, self.columns)
+            basis = with_cut_offs(FeatureMap(self.ensemble.layout, real, self.columns, view.summary))
+            self._prepared[key] = view, basis, with_prognosis(with_prognostic_past(basis, events), events, folds)
+        view, of_treatment, of_outcome = self._prepared[key]
         steps = Steps(of_outcome, plan, Weights.of(of_treatment, plan, folds), events)
         balanced = balance(steps, most)
         # Centred, since a weight's noise is multiplied by the value.
         is_there = (real.grid <= real.end[:, None])[..., None]
-        centre = (filtered.outcomes * is_there).sum(0) / is_there.sum(0).clip(min=1)
-        totals = scores(steps, balanced, filtered.outcomes - centre, folds)
-        return Curves.of(real.grid, totals, balanced, filtered, centre)
+        centre = (view.outcomes * is_there).sum(0) / is_there.sum(0).clip(min=1)
+        totals = scores(steps, balanced, view.outcomes - centre, folds)
+        return Curves.of(real.grid, totals, balanced, view, centre)

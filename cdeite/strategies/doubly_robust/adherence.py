@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cdeite.strategies.doubly_robust.follow_up import MOST_STEPS, SAME, FollowUp, Mask, Rows, Times, snapped
+from cdeite.strategies.doubly_robust.follow_up import MOST_STEPS, SAME, FollowUp, Mask, Rows, Times, nearest, snapped
 from irregular_data.decision import Decision, Plans
 from irregular_data.policy import Executor, Policy, Table, grouped, overlaid, split
 
 OFF_GRID = 0.05  # If more of the real changes than this fall within steps, only weights can adjust for them.
-IN_RANGE = 0.95  # A regression is not trusted with a plan that has fewer of its doses within the real ones' range.
+# A regression is trusted with a plan if this share of its doses lie this near a real one, beside the real ones' range.
+IN_RANGE, NEAR = 0.95, 0.02
 
 
 def _executors(decision: Decision, plans: Plans, horizon: float) -> list[tuple[Rows, Policy, Executor]]:
@@ -54,7 +55,9 @@ class Adherence(NamedTuple):
                 if is_due or not step or changes[first].any():
                     ordered[first[own[first]]] = planned
         deviates = ~np.isclose(ordered, real.given, atol=0).all(1)
-        is_inside = ((real.given.min(0) <= ordered) & (ordered <= real.given.max(0))).all(1)
+        is_inside = np.ones(len(ordered), bool)
+        for own, doses in zip(ordered.T, map(np.unique, real.given.T), strict=True):
+            is_inside &= abs(nearest(own, doses) - own) <= NEAR * np.ptp(doses)
         shares = [is_inside[rows[real.is_first[rows]]].mean() if len(rows) else 0 for rows in real.steps]
         regressible = int(np.cumprod(np.greater_equal(shares, IN_RANGE)).sum())
         return cls(ordered, deviates, regressible * bool(changes[~real.is_first].sum() <= OFF_GRID * changes.sum()))

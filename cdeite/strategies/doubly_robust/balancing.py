@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cdeite.strategies.doubly_robust.basis import FREE, MOST_CURVED
-from cdeite.strategies.doubly_robust.steps import Step, Steps, Values
+from cdeite.strategies.doubly_robust.steps import Steps, Transition, Values
 
 WEIGHTED, ORTHOGONAL = "doubly robust", "orthogonal correction"
 LEAST_EFFECTIVE, LEAST_BALANCED = 30, 15  # Effective sample sizes, of the inverse weights and of the balancing ones.
 LEAST_MASS = 0.9  # Inverse weights average 1, unless some subjects could never have followed the plan.
 MOST_NEGATIVE = 0.2  # Balancing weights that are more negative than this, beside their total, are extrapolating.
 HALF_SMOOTHED = 500  # The effective sample size at which they are. Far past it, they are left as they are.
-PENALTIES, SMOOTHING = (3, 30), 30  # Ridge penalties for balancing, as in `Basis.penalty`, and for smoothing.
+PENALTIES, SMOOTHING = (3, 30), 30  # Ridge penalties for balancing, as in `FeatureMap.penalty`, and for smoothing.
 
 
 class Balanced(NamedTuple):
@@ -59,7 +59,7 @@ def balance(steps: Steps, most: int) -> list[Balanced]:
     return found
 
 
-def _smoothed(steps: Steps, step: Step, weights: Values) -> Values:
+def _smoothed(steps: Steps, step: Transition, weights: Values) -> Values:
     """Their regression on the state. If that holds what matters of the past, it does as well with far less noise."""
     actions = steps.basis.actions
     running, rest = np.split(step.observed[:, 1 + actions : steps.basis.straight], [actions], 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.interpolate import BSpline
 from scipy.special import expit
 
 from cdeite.strategies.doubly_robust.follow_up import FollowUp, Rows
@@ -35,7 +36,7 @@ class Prognosis(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
+class FeatureMap:
     """A constant, the treatments given and the state; and then the splines and products, which are shrunk more."""
 
     layout: Layout
@@ -77,8 +78,11 @@ class Basis:
         """A ridge penalty for each feature."""
         penalty = np.full(self.width, float(curved))
         penalty[: self.straight], penalty[: 1 + self.actions], penalty[0] = straight, FREE, 1e-6
+        splines, risks = sum(len(knots) - 4 for knots in self._dose_knots.values()), 0
         if self.prognosis:
-            penalty[-2 * self.prognosis.weights.shape[2] :] = straight / 3
+            risks = 2 * self.prognosis.weights.shape[2]
+        penalty[self.width - splines - risks :] = straight / 3
+        penalty[self.width - splines - risks : self.width - risks] = straight / 100
         return penalty
 
     @cached_property
@@ -90,14 +94,27 @@ class Basis:
         state, before, doses = np.column_stack([latest, self._static[lane]]), self.doses(running), self.doses(given)
         is_past = state[:, self.cut_offs[0]] > self.cut_offs[1]
         straight = [np.ones((len(rows), 1)), doses, before, state, is_past, self.summary[lane, step]]
-        numbers = np.column_stack([state[:, :MOST_CURVED], doses])[:, self.is_graded]
+        numbers = state[:, :MOST_CURVED][:, self.is_graded]
         left, right = np.triu_indices(min(state.shape[1], MOST_PAIRED), 1)
         modifiers, centred = np.column_stack([state[:, :MOST_CURVED], is_past, before]), doses - self._usual_doses
         # Each hinge opens away from the centre, so that it is 0 for most rows.
         curved = [((numbers[..., None] - KNOTS) * np.sign(KNOTS)).clip(min=0), centred[..., None] * modifiers[:, None]]
         curved = [part.reshape(len(rows), part.shape[1] * part.shape[2]) for part in curved]
-        table = np.column_stack([*straight, *curved, state[:, left] * state[:, right] / 2])
+        curved += [numbers**2 / 2, state[:, left] * state[:, right] / 2]
+        for column, knots in self._dose_knots.items():
+            curved.append(BSpline(knots, np.eye(len(knots) - 4), 3)(doses[:, column].clip(*knots[[0, -1]])))
+        table = np.column_stack([*straight, *curved])
         return np.column_stack([table, self.prognosis(lane, table)]) if self.prognosis else table
+
+    @cached_property
+    def _dose_knots(self) -> dict[int, Float[np.ndarray, " knots"]]:
+        """Of a cubic spline in each graded dose. They grow with the cohort, or its bias would outlast the noise."""
+        found, count = {}, round(len(self.real.end) ** 0.2)
+        for column, doses in enumerate(self.doses(self.real.given[self.real.is_first]).T):
+            if len(values := np.unique(doses)) > 2:
+                knots = np.quantile(doses[doses != 0], np.linspace(0, 1, count + 2), method="nearest")
+                found[column] = np.pad(np.union1d(knots, values[[0, -1]]), 3, "edge")
+        return found
 
     @cached_property
     def _latest(self) -> Features:
@@ -118,9 +135,8 @@ class Basis:
 
     @cached_property
     def is_graded(self) -> Bool[np.ndarray, " columns"]:
-        """Whether each takes more than two values, without which it cannot bend."""
-        state = [*self._latest.T, *self._static.T][:MOST_CURVED]
-        return np.array([len(np.unique(column)) > 2 for column in (*state, *self.doses(self.real.given).T)], bool)
+        """Whether each column of the state takes more than two values, without which it cannot bend."""
+        return np.array([len(np.unique(one)) > 2 for one in (*self._latest.T, *self._static.T)[:MOST_CURVED]], bool)
 
     def readings(self, values: Table) -> Features:
         slots = [self.layout.slots[column] for column in self.columns]

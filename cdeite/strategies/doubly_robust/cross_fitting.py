@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from scipy.special import logit
 
 from cdeite.likelihoods import Bernoulli, Likelihood
-from cdeite.strategies.doubly_robust.basis import Basis, Features, Prognosis
+from cdeite.strategies.doubly_robust.basis import FeatureMap, Features, Prognosis
 from cdeite.training.laplace import regress
 
 FOLDS, MOST_ROWS = 5, 12_000
@@ -17,7 +17,7 @@ CERTAIN = 30.0  # Log odds.
 
 
 def cross_fitted(
-    basis: Basis, table: Features, values: np.ndarray, likelihood: Likelihood, fold: Int[np.ndarray, " rows"]
+    basis: FeatureMap, table: Features, values: np.ndarray, likelihood: Likelihood, fold: Int[np.ndarray, " rows"]
 ) -> Float[np.ndarray, "folds features"]:
     """Of whether something happened, which is the last column of `values`. Any features past the basis are loose."""
     happened, random = values.reshape(len(values), -1)[:, -1] > 0, np.random.default_rng(0)
@@ -33,7 +33,7 @@ def cross_fitted(
     return weights
 
 
-def with_prognosis(basis: Basis, events: int, folds: Int[np.ndarray, " subjects"]) -> Basis:
+def with_prognosis(basis: FeatureMap, events: int, folds: Int[np.ndarray, " subjects"]) -> FeatureMap:
     """Pooled over the steps, each of which has too few events for more than a straight line."""
     real = basis.real
     first, last = real.spans

@@ -7,8 +7,8 @@ from jaxtyping import Float, Shaped
 from scipy.integrate import cumulative_trapezoid
 
 from cdeite.strategies.doubly_robust.balancing import WEIGHTED, Balanced
-from cdeite.strategies.doubly_robust.filtered import Filtered
 from cdeite.strategies.doubly_robust.follow_up import Times, snapped
+from cdeite.strategies.doubly_robust.model_view import ModelView
 
 LEAST_SURVIVAL = 0.05  # Below this, an outcome among the survivors is too unsteady a ratio.
 
@@ -29,13 +29,13 @@ class Curves(NamedTuple):
         grid: Times,
         scores: Float[np.ndarray, "subjects steps events+outcomes"],
         balanced: list[Balanced],
-        filtered: Filtered,
+        view: ModelView,
         centre: Float[np.ndarray, "grid outcomes"],
     ) -> "Curves":
         """The outcomes' scores are those of their gaps from `centre`."""
         points, outcomes = len(balanced) + 1, centre.shape[1]
         incidence, product = np.split(np.pad(scores, ((0, 0), (1, 0), (0, 0))), [scores.shape[2] - outcomes], 2)
-        product[:, 0] = filtered.outcomes[:, 0] - centre[0]
+        product[:, 0] = view.outcomes[:, 0] - centre[0]
         # A curve of incidence cannot fall, and the risks cannot add up to more than 1.
         risks = np.maximum.accumulate(incidence.mean(0))
         risks /= risks.sum(1, keepdims=True).clip(min=1)
@@ -50,7 +50,7 @@ class Curves(NamedTuple):
 
         names = np.array([WEIGHTED if not balanced else balanced[0].method, *(one.method for one in balanced)], object)
         method = np.tile(names[:, None], values.shape[2])
-        method[:, :outcomes][~filtered.is_measured[:points] | (survival <= LEAST_SURVIVAL)] = ""
+        method[:, :outcomes][~view.is_measured[:points] | (survival <= LEAST_SURVIVAL)] = ""
         floor = np.zeros(method.shape)
         floor[1:, outcomes:] = np.array([one.effective**-2 for one in balanced])[:, None]
         floor[:, -1] *= (grid[:points] / 2) ** 2
@@ -58,7 +58,7 @@ class Curves(NamedTuple):
 
     def at(self, after: Times) -> "Curves":
         """Straight between the points, with the last column its exact integral."""
-        after = snapped(after, self.times) if len(self.times) > 1 else after
+        after = snapped(after, self.times)
         right = self.times.searchsorted(after).clip(max=len(self.times) - 1)
         left = np.where(self.times[right] == after, right, (right - 1).clip(min=0))
         passed = after - self.times[left]

@@ -39,9 +39,12 @@ def regular_grid(decision: Decision, horizon: float) -> Times:
     return spacing * np.arange(np.ceil(horizon / spacing - SAME) + 1)
 
 
+def nearest(values: Times, rising: Times) -> Times:
+    return rising[((rising[1:] + rising[:-1]) / 2).searchsorted(values)]
+
+
 def snapped(times: Times, grid: Times) -> Times:
-    nearest = grid[((grid[1:] + grid[:-1]) / 2).searchsorted(times)]
-    return np.where(abs(times - nearest) <= SAME * grid[-1], nearest, times)
+    return np.where(abs(times - (point := nearest(times, grid))) <= SAME * grid[-1], point, times)
 
 
 @dataclass(frozen=True, eq=False)

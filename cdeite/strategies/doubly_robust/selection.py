@@ -6,26 +6,26 @@ import numpy as np
 import torch
 
 from cdeite.models.associations import residuals, z_scores
-from cdeite.strategies.doubly_robust.basis import MOST_CURVED, Basis, Features
+from cdeite.strategies.doubly_robust.basis import MOST_CURVED, FeatureMap, Features
 from cdeite.strategies.doubly_robust.follow_up import Rows
 
 CUTS, MOST_KEPT, MOST_ROWS = 39, 8, 20_000
 SURE_CUT, SURE_PAST = 4.0, 3.0  # The z-scores that a cut-off, and a summary of the past, must pass.
 
 
-def with_cut_offs(basis: Basis) -> Basis:
+def with_cut_offs(basis: FeatureMap) -> FeatureMap:
     """Guidelines treat past a cut-off, which a spline would blur. These are the ones that the treatments show."""
     real = basis.real
     rows = _thinned(np.flatnonzero(real.is_visit | (real.given != real.running).any(1) | (real.start == 0)))
     state = basis.state(rows)[:, :MOST_CURVED]
-    graded = np.flatnonzero(basis.is_graded[: state.shape[1]])
+    graded = np.flatnonzero(basis.is_graded)
     column, cut = graded.repeat(CUTS), np.quantile(state, np.arange(1, CUTS + 1) / (CUTS + 1), 0).T[graded].ravel()
     given = np.column_stack([np.ones(len(rows)), basis.doses(real.running[rows]), state])
     kept = _forward(basis, rows, state[:, column] > cut, basis.doses(real.given[rows]), given, SURE_CUT)
     return replace(basis, cut_offs=(column[kept], cut[kept]))
 
 
-def with_prognostic_past(basis: Basis, events: int) -> Basis:
+def with_prognostic_past(basis: FeatureMap, events: int) -> FeatureMap:
     """Without those summaries of the past that foretell no event or outcome, soon or in the end, given the present.
 
     They confound nothing. Matching on them would leave only the few who had the plan's whole course of treatment.
@@ -51,7 +51,7 @@ def _thinned(rows: Rows) -> Rows:
 
 
 def _forward(
-    basis: Basis, rows: Rows, candidates: Features, targets: Features, given: Features, sure: float
+    basis: FeatureMap, rows: Rows, candidates: Features, targets: Features, given: Features, sure: float
 ) -> list[int]:
     """The candidates that foretell any target, each given those before it."""
     count, kept = candidates.shape[1], list[int]()

@@ -9,16 +9,16 @@ from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
 from cdeite.strategies.doubly_robust.adherence import Adherence
-from cdeite.strategies.doubly_robust.basis import Basis, Features
+from cdeite.strategies.doubly_robust.basis import FeatureMap, Features
 from cdeite.strategies.doubly_robust.follow_up import Rows
 from cdeite.strategies.doubly_robust.weights import Weights
 
-PENALTIES = (3, 30)  # As in `Basis.penalty`.
+PENALTIES = (3, 30)  # As in `FeatureMap.penalty`.
 
 Values = Float[np.ndarray, " rows"]
 
 
-class Step(NamedTuple):
+class Transition(NamedTuple):
     """The subjects who begin one step."""
 
     lane: Int[np.ndarray, " rows"]
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 class Steps:
     """A step is built when it is asked for, since a large cohort's would not all fit in memory."""
 
-    basis: Basis
+    basis: FeatureMap
     plan: Adherence
     weights: Weights
     events: int
@@ -45,7 +45,7 @@ class Steps:
         real, rows = self.basis.real, self.basis.real.steps[index]
         return rows[~real.is_first[rows] | (real.stop[rows] > real.start[rows])]
 
-    def __getitem__(self, index: int) -> Step:
+    def __getitem__(self, index: int) -> Transition:
         """A subject who leaves counts with what was expected at that point, which those who stay then cancel."""
         real, rows, (_, staying, returning) = self.basis.real, self.segments(index), self.weights
         is_first = real.is_first[rows]
@@ -72,7 +72,7 @@ class Steps:
 
         events = final[:, None] * (real.ending[last, None] == np.arange(self.events))
         observed = self.basis(first, real.given[first])
-        return Step(real.lane[first], observed, self.weights.adhering[first], events, completing, carried, onward)
+        return Transition(real.lane[first], observed, self.weights.adhering[first], events, completing, carried, onward)
 
     @cached_property
     def planned(self) -> Features:

@@ -9,7 +9,7 @@ from scipy.special import expit
 
 from cdeite.likelihoods import Bernoulli, Hazard, Likelihood
 from cdeite.strategies.doubly_robust.adherence import Adherence
-from cdeite.strategies.doubly_robust.basis import Basis, Features
+from cdeite.strategies.doubly_robust.basis import FeatureMap, Features
 from cdeite.strategies.doubly_robust.cross_fitting import MOST_ROWS, cross_fitted
 from cdeite.strategies.doubly_robust.follow_up import Rows
 from irregular_data.policy import Table
@@ -30,7 +30,7 @@ class Weights(NamedTuple):
     returning: Factors  # For the next step, after completing this one.
 
     @classmethod
-    def of(cls, basis: Basis, plan: Adherence, folds: Int[np.ndarray, " subjects"]) -> "Weights":
+    def of(cls, basis: FeatureMap, plan: Adherence, folds: Int[np.ndarray, " subjects"]) -> "Weights":
         real, models = basis.real, _Models(basis, folds[basis.real.lane])
         adhering, staying, returning = np.ones((3, len(real.lane)))
 
@@ -61,7 +61,7 @@ class Weights(NamedTuple):
 
 
 class _Models(NamedTuple):
-    basis: Basis
+    basis: FeatureMap
     fold: Int[np.ndarray, " segments"]
 
     def at_instants(self, rows: Rows, leaves: Flags, given: Table, strata: np.ndarray) -> Factors:

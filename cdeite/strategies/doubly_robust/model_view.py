@@ -20,7 +20,7 @@ LEAST_MEASURED, LEAST_SHARE = 30, 0.4
 ARTEFACT = 3  # A residual counts for no more than this many times the range of the middle 98% of them.
 
 
-class Filtered(NamedTuple):
+class ModelView(NamedTuple):
     """Arrays that begin with (subjects, points of the grid)."""
 
     summary: Float[np.ndarray, "subjects grid features"]  # Of the record before that instant.
@@ -28,7 +28,7 @@ class Filtered(NamedTuple):
     is_measured: Bool[np.ndarray, "grid outcomes"]  # Whether enough real measurements stand behind `outcomes`.
 
     @classmethod
-    def of(cls, ensemble: Ensemble, decision: Decision, real: FollowUp, columns: list[int]) -> "Filtered":
+    def of(cls, ensemble: Ensemble, decision: Decision, real: FollowUp, columns: list[int]) -> "ModelView":
         """An outcome is what the model expected, plus its error at the next measurement.
 
         So it is the measurement itself if there is one at that instant, and otherwise the model's bias cancels.
