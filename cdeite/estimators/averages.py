@@ -11,8 +11,9 @@ from jaxtyping import Float
 from cdeite.diagnostics.aalen_johansen import aalen_johansen
 from cdeite.diagnostics.intervals import half_width
 from cdeite.estimators.fitted import Fitted
+from cdeite.estimators.model_averages import Averages
 from cdeite.estimators.results import feasible, flag_summary, require_level
-from cdeite.estimators.standardisation import Averages, standardise
+from cdeite.estimators.standardisation import standardise
 from cdeite.likelihoods import Bernoulli
 from irregular_data.cohort import Cohort
 from irregular_data.cohort_data import locate
@@ -23,7 +24,6 @@ from irregular_data.names import matches
 MOST_SUBGROUPS, MISSING = 20, "(missing)"
 
 Times = Float[np.ndarray, " after"]
-Interval = tuple[np.ndarray, np.ndarray, np.ndarray]  # An estimate, and its lower and upper ends.
 
 
 def average(
@@ -72,11 +72,9 @@ def contrasts(fitted: Fitted, averages: Averages, after: Times, level: float) ->
     low, high = feasible(fitted.ensemble, np.array([[-np.inf], [np.inf]]).repeat(outcomes, 1))
     most = np.column_stack([np.tile(high - low, (len(after), 1)), _most(fitted, after)])
     ends = (mean[0] - mean[1] + np.multiply.outer([0, -1, 1], reach)).clip(-most, most)
-    # The weaker method names the pair.
-    first = averages._replace(method=averages.method.max(0, keepdims=True))
-    result = _dataset(
-        fitted, ends, Averages(*(part[..., 0, :, :] for part in first)), "risk_difference", ("after",), after
-    )
+    # The weaker method names the pair, and it is the later in the alphabet.
+    notes = Averages(*(part[..., 0, :, :] for part in averages))._replace(method=averages.method.max(0))
+    result = _dataset(fitted, ends, notes, "risk_difference", ("after",), after)
     if not fitted.events:
         return result
     with np.errstate(all="ignore"):  # A ratio of no risk to none is NaN.

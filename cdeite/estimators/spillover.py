@@ -7,8 +7,8 @@ import xarray as xr
 
 from cdeite.estimators.averages import contrasts, labelled
 from cdeite.estimators.estimator import Estimator
+from cdeite.estimators.model_averages import of_answer
 from cdeite.estimators.results import require_level
-from cdeite.estimators.standardisation import of_answer
 from cdeite.models.forecast import Forecast
 from cdeite.strategies.graph import OnGraph
 from irregular_data.cohort import Cohort

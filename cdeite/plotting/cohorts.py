@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from cdeite.estimators.model_averages import MODEL
 from cdeite.estimators.results import weakest
-from cdeite.estimators.standardisation import MODEL
 from cdeite.plotting.curves import annotate, draw_plans
 from cdeite.plotting.style import FAINT, INK, new_figure
 from irregular_data.errors import DataError

@@ -2,7 +2,7 @@
 
 A product of inverse probabilities is noisy, so it is smoothed over the state, and then moved just enough to make the
 real subjects resemble those under the plan. Where inverse weights fail, that move is all there is: a linear estimate of
-the Riesz representer (Chernozhukov and others, 2022).
+the Riesz representer.
 """
 
 from typing import NamedTuple

@@ -37,16 +37,16 @@ class Prognosis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FeatureMap:
-    """A constant, the treatments given and the state; and then the splines and products, which are shrunk more."""
+    """In order: a constant, the treatments given and those before, and the state, which are the straight features;
+    hinges and products, which are shrunk more; and last the doses' splines and any prognosis, which are shrunk less.
+    """
 
     layout: Layout
     real: FollowUp
     columns: list[int]  # The readings that matter, in order of how much.
     summary: Float[np.ndarray, "subjects grid features"]  # Of the past, as each step starts.
-    cut_offs: tuple[Rows, Float[np.ndarray, " cuts"]] = (
-        np.zeros(0, int),
-        np.zeros(0),
-    )  # On columns of `state`.
+    # Some columns of `state`, and a value of each.
+    cut_offs: tuple[Rows, Float[np.ndarray, " cuts"]] = (np.zeros(0, int), np.zeros(0))
     prognosis: Prognosis | None = None
 
     def state(self, rows: Rows) -> Features:
@@ -78,11 +78,9 @@ class FeatureMap:
         """A ridge penalty for each feature."""
         penalty = np.full(self.width, float(curved))
         penalty[: self.straight], penalty[: 1 + self.actions], penalty[0] = straight, FREE, 1e-6
-        splines, risks = sum(len(knots) - 4 for knots in self._dose_knots.values()), 0
-        if self.prognosis:
-            risks = 2 * self.prognosis.weights.shape[2]
-        penalty[self.width - splines - risks :] = straight / 3
-        penalty[self.width - splines - risks : self.width - risks] = straight / 100
+        risks = self.width - (2 * self.prognosis.weights.shape[2] if self.prognosis else 0)
+        splines = risks - sum(len(knots) - 4 for knots in self._dose_knots.values())
+        penalty[splines:risks], penalty[risks:] = straight / 100, straight / 3
         return penalty
 
     @cached_property

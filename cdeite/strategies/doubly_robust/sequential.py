@@ -5,7 +5,7 @@ With V(k) the expected result from step k on, under the plan, and Q(k) the same 
     score = V(0) + sum over k of weight(k) * (reward(k) + V(k + 1) - Q(k))
 
 If the weights are right the sum telescopes, whatever the regressions. If the regressions are right, every term has mean
-zero, whatever the weights (Bang and Robins, 2005; Luedtke and others, 2017).
+zero, whatever the weights.
 """
 
 import numpy as np

@@ -62,9 +62,8 @@ class Steps:
         totals = csr_array((lost[some], (row[some], np.arange(len(some)))), (len(first), len(some)))
         onward = totals @ self.basis(rows[some], ordered[row[some]])
         back = np.flatnonzero((carried > 0) & ~real.is_final[last])
-        onward[back] += carried[back, None] * (
-            upcoming := self.basis(last[back] + 1, self.plan.ordered[last[back] + 1])
-        )
+        upcoming = self.basis(last[back] + 1, self.plan.ordered[last[back] + 1])
+        onward[back] += carried[back, None] * upcoming
         if len(back) and (completing != carried).any():  # Of those who never came back, expect what the others showed.
             closing = self.basis.closing(last, real.given[first])
             gram = closing[back].T @ closing[back] + np.diag(self.basis.penalty(*PENALTIES))

@@ -38,7 +38,7 @@ class Weights(NamedTuple):
         orders, order = np.unique(plan.ordered[first], axis=0, return_inverse=True)
         # Starting, stopping and the first choice of all follow different laws.
         goes_on = (plan.ordered[first] == real.running[first]).all(1)
-        strata = 4 * order * (len(orders) <= MOST_STRATA) + 2 * goes_on + (real.step[first] > 0)
+        strata = 4 * order.ravel() * (len(orders) <= MOST_STRATA) + 2 * goes_on + (real.step[first] > 0)
         adhering[first] = models.at_instants(first, plan.deviates[first], plan.ordered, strata)
 
         is_lost = real.is_final & ~real.completes & (real.ending < 0)
