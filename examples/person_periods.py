@@ -33,7 +33,7 @@ def main() -> None:
     question = {"at": 0, "after": PERIODS, "level": 0.95}
     risks = model.average(cohort, plans=PLANS, **question).squeeze(drop=True)
     print(f"\nRisk of Y within {PERIODS} periods. As treated it was {risks['observed_incidence'].item():.3f}.")
-    print(risks[["incidence", "incidence_lower", "incidence_upper", "method"]].to_pandas().round(3))
+    print(risks[["incidence", "incidence_lower", "incidence_upper", "method"]].to_pandas().round(3).to_string())
     effect = model.average_effect(cohort, PLANS["always treat"], versus=PLANS["never treat"], **question)
     print("\nAlways against never:")
     for name in ("risk_difference", "risk_ratio", "event_free_time"):
