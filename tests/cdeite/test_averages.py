@@ -209,6 +209,22 @@ def test_switches_and_losses_at_irregular_times_are_weighted_away():
     assert result["incidence"] == pytest.approx((death < 2).mean(), abs=0.025)
 
 
+def test_one_decision_that_rests_on_a_long_past_reading_is_adjusted_for():
+    world = cdeite.datasets.cardiovascular(600)
+    model = cdeite.GCDE(horizon=10, **QUICK).fit(world.cohort.subset(range(40)))
+    question = {"plan": world.plans["treat"], "versus": world.plans["none"], "at": 15, "after": 10}
+    effect = model.average_effect(world.cohort, **question)
+    assert effect["method"] == "doubly robust"
+    assert effect["lower"] < world.effect(**question)["mean"].mean() < effect["upper"] < effect["lower"] + 2
+
+
+def test_a_cohort_with_no_treatment_gets_its_own_mean():
+    rows = pd.DataFrame({"subject": np.arange(80).repeat(2), "time": [0, 1] * 80, "y": np.sin(np.arange(160))})
+    cohort = cdeite.read_visits(rows, outcomes=["y"], time_unit="day")
+    average = cdeite.GCDE(horizon=1, **QUICK).fit(cohort).average(cohort, at=0, after=1)
+    assert average["mean"].item() == pytest.approx(rows["y"][1::2].mean())
+
+
 def test_time_zero_is_when_a_condition_is_first_known_to_hold():
     rows = [(1, 0, "y", 5, 0), (1, 1, "y", 1, 3), (1, 4, "y", 0, 4), (2, 0, "y", 9, 0), (3, 0, "A", 1, 0)]
     rows += [(3, 1, "y", 1, 1), (3, 2, "A", 0, 2), (3, 2, "y", 1, 2), (3, 5, "y", 1, 5)]

@@ -15,7 +15,7 @@ from cdeite.strategies.doubly_robust.cross_fitting import FOLDS, with_prognosis
 from cdeite.strategies.doubly_robust.curves import Curves
 from cdeite.strategies.doubly_robust.follow_up import SAME, FollowUp, regular_grid
 from cdeite.strategies.doubly_robust.model_view import ModelView
-from cdeite.strategies.doubly_robust.selection import with_cut_offs, with_prognostic_past
+from cdeite.strategies.doubly_robust.selection import with_baseline, with_cut_offs, with_prognostic_past
 from cdeite.strategies.doubly_robust.sequential import scores
 from cdeite.strategies.doubly_robust.steps import Steps
 from cdeite.strategies.doubly_robust.weights import Weights
@@ -66,7 +66,7 @@ class DoublyRobust:
         folds = splitting.folds(real.cohort.persons, FOLDS, self.ensemble.members[0].seed)
         if (key := real.grid.tobytes()) not in self._prepared:
             view = ModelView.of(self.ensemble, self.decision, real, self.columns)
-            basis = with_cut_offs(FeatureMap(self.ensemble.layout, real, self.columns, view.summary))
+            basis = with_cut_offs(with_baseline(FeatureMap(self.ensemble.layout, real, self.columns, view.summary)))
             self._prepared[key] = view, basis, with_prognosis(with_prognostic_past(basis, events), events, folds)
         view, of_treatment, of_outcome = self._prepared[key]
         steps = Steps(of_outcome, plan, Weights.of(of_treatment, plan, folds), events)

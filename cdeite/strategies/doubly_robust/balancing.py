@@ -16,6 +16,7 @@ WEIGHTED, ORTHOGONAL = "doubly robust", "orthogonal correction"
 LEAST_EFFECTIVE, LEAST_BALANCED = 30, 15  # Effective sample sizes, of the inverse weights and of the balancing ones.
 LEAST_MASS = 0.9  # Inverse weights average 1, unless some subjects could never have followed the plan.
 MOST_NEGATIVE = 0.2  # Balancing weights that are more negative than this, beside their total, are extrapolating.
+DEPARTING = 0.03  # The share of followers who must leave the plan at a step, for the weights to be smoothed there.
 HALF_SMOOTHED = 500  # The effective sample size at which they are. Far past it, they are left as they are.
 PENALTIES, SMOOTHING = (3, 30), 30  # Ridge penalties for balancing, as in `FeatureMap.penalty`, and for smoothing.
 
@@ -37,7 +38,10 @@ def balance(steps: Steps, most: int) -> list[Balanced]:
             break
         step = steps[index]
         lane, kept = step.lane, step.events.sum(1) + step.completing
-        brought = smooth[lane] + (_smoothed(steps, step, smooth[lane]) - smooth[lane]) / (1 + effective / HALF_SMOOTHED)
+        brought = smooth[lane]
+        # Smoothing pays only where the product is about to grow. After a single decision it would just blur it.
+        if brought @ step.departs > DEPARTING * brought.sum():
+            brought = brought + (_smoothed(steps, step, brought) - brought) / (1 + effective / HALF_SMOOTHED)
         inverse, start = (np.minimum(part * step.adhering, steps.cap) for part in (exact[lane], brought))
         start *= _effective(start) >= LEAST_EFFECTIVE * len(lane) / count
         everyone = ended + np.bincount(lane, inverse * kept, count)

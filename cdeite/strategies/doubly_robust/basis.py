@@ -128,8 +128,8 @@ class FeatureMap:
         return self.doses(self.real.given).mean(0)
 
     @cached_property
-    def _holds(self) -> list[bool]:
-        return [variable.holds for variable in self.real.cohort.variables[self.real.first_treatment :]]
+    def _holds(self) -> Bool[np.ndarray, " treatments"]:
+        return np.array([one.holds for one in self.real.cohort.variables[self.real.first_treatment :]], bool)
 
     @cached_property
     def is_graded(self) -> Bool[np.ndarray, " columns"]:

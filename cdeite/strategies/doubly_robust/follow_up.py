@@ -76,7 +76,9 @@ class FollowUp:
         is_visit = np.append(np.zeros(len(step), bool), ~cohort.is_treatment[is_kept])
         order = np.lexsort((~is_visit, start, lane))
         order = order[(np.diff(lane[order], prepend=-1) != 0) | (np.diff(start[order], prepend=-1) != 0)]
-        return cls(replace(cohort, time=time), grid, end, event, lane[order], start[order], is_visit[order])
+        return cls(
+            replace(cohort, time=time, followed=None), grid, end, event, lane[order], start[order], is_visit[order]
+        )
 
     @cached_property
     def step(self) -> Int[np.ndarray, " segments"]:
@@ -146,7 +148,7 @@ class FollowUp:
         doses, treatments = self.cohort.where(self.cohort.is_treatment), self.cohort.variables[self.first_treatment :]
         doses = replace(doses, variable=doses.variable - self.first_treatment, variables=treatments)
         latest, blank = last_values(doses, self.lane, time).value, [-bool(one.categories) for one in treatments]
-        return np.where(np.isnan(latest) | [not one.holds for one in treatments], blank, latest)
+        return np.where(np.isnan(latest) | np.array([not one.holds for one in treatments], bool), blank, latest)
 
     @cached_property
     def _measurements(self) -> Cohort:

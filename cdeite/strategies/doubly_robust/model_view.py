@@ -36,7 +36,8 @@ class ModelView(NamedTuple):
         cohort, outcomes = real.cohort, ensemble.layout.outcomes
         lane, point = (real.grid <= real.end[:, None]).nonzero()
         is_periodic = np.isin(cohort.time[(cohort.time > 0) & (cohort.time < real.grid[-1])], real.grid).all()
-        window = 0 if is_periodic else WINDOW * ensemble.layout.scaling.per_model_time(cohort.time_unit)
+        gap = ensemble.layout.scaling.per_model_time(cohort.time_unit)
+        window = 0 if is_periodic and gap < 1.5 * real.grid[1] else WINDOW * gap
         nexts = [_next_reading(real, outcome, lane, real.grid[point], window) for outcome in range(outcomes)]
         found = np.concatenate([np.zeros(0, int), *(rows[rows >= 0] for rows in nexts)])
         wanted = np.append(lane + 1j * real.grid[point], cohort.owner[found] + 1j * cohort.time[found])

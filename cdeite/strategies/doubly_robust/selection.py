@@ -13,6 +13,15 @@ CUTS, MOST_KEPT, MOST_ROWS = 39, 8, 20_000
 SURE_CUT, SURE_PAST = 4.0, 3.0  # The z-scores that a cut-off, and a summary of the past, must pass.
 
 
+def with_baseline(basis: FeatureMap) -> FeatureMap:
+    """With each record's first readings in its summary. Treatment often rests on them long after."""
+    real = basis.real
+    first = np.flatnonzero(real.start == 0)
+    baseline = basis.readings(real.measured(first, np.fmin(real.cohort.starts, 0)))
+    baseline = np.broadcast_to(baseline[:, None], (*basis.summary.shape[:2], baseline.shape[1]))
+    return replace(basis, summary=np.concatenate([basis.summary, baseline], 2, dtype=np.float32))
+
+
 def with_cut_offs(basis: FeatureMap) -> FeatureMap:
     """Guidelines treat past a cut-off, which a spline would blur. These are the ones that the treatments show."""
     real = basis.real

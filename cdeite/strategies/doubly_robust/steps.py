@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array
 
 from cdeite.strategies.doubly_robust.adherence import Adherence
@@ -23,6 +23,7 @@ class Transition(NamedTuple):
 
     lane: Int[np.ndarray, " rows"]
     observed: Features  # With the treatment that they were given.
+    departs: Bool[np.ndarray, " rows"]  # From the plan, with that treatment.
     adhering: Values
     # The rest are weighted for those who left during the step.
     events: Float[np.ndarray, "rows events"]
@@ -70,8 +71,8 @@ class Steps:
             onward += (completing - carried)[:, None] * closing @ np.linalg.solve(gram, closing[back].T @ upcoming)
 
         events = final[:, None] * (real.ending[last, None] == np.arange(self.events))
-        observed = self.basis(first, real.given[first])
-        return Transition(real.lane[first], observed, self.weights.adhering[first], events, completing, carried, onward)
+        start = self.basis(first, real.given[first]), self.plan.deviates[first], self.weights.adhering[first]
+        return Transition(real.lane[first], *start, events, completing, carried, onward)
 
     @cached_property
     def planned(self) -> Features:
