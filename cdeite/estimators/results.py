@@ -138,9 +138,9 @@ class Answer:
             result["dose"] = ((*DIMENSIONS[:3], "treatment"), self.extras["dose"])
         return result
 
-    def reach(self, deviations: np.ndarray, level: float, known: np.ndarray | float = 0.0) -> np.ndarray:
-        """The half-width of an interval for anything with these posterior draws, and this further variance."""
-        return half_width(deviations, level, self.ensemble.least_freedom.item(), known)
+    def reach(self, deviations: np.ndarray, level: float) -> np.ndarray:
+        """The half-width of an interval for anything with these posterior draws."""
+        return half_width(deviations, level, self.ensemble.least_freedom.item())
 
     def width(self, level: float) -> Table:
         """A measurement interval's half-width in standard deviations."""

@@ -45,9 +45,8 @@ class DoublyRobust:
     decision: Decision
     horizon: float
     columns: list[int]  # The readings to adjust for.
-    _prepared: dict[bytes, tuple[ModelView, FeatureMap, FeatureMap]] = field(
-        default_factory=dict
-    )  # Plans may share a grid.
+    # By grid, which plans may share.
+    _prepared: dict[bytes, tuple[ModelView, FeatureMap, FeatureMap]] = field(default_factory=dict)
 
     def follow(self, plans: Plans, until: float) -> tuple[FollowUp, Adherence, int] | None:
         """The real records beside the plan, and the steps that they may support. None, quickly, if they cannot."""

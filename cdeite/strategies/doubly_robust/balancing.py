@@ -17,7 +17,7 @@ LEAST_EFFECTIVE, LEAST_BALANCED = 30, 15  # Effective sample sizes, of the inver
 LEAST_MASS = 0.9  # Inverse weights average 1, unless some subjects could never have followed the plan.
 MOST_NEGATIVE = 0.2  # Balancing weights that are more negative than this, beside their total, are extrapolating.
 DEPARTING = 0.03  # The share of followers who must leave the plan at a step, for the weights to be smoothed there.
-HALF_SMOOTHED = 500  # The effective sample size at which they are. Far past it, they are left as they are.
+HALF_SMOOTHED = 500  # The effective sample size at which weights are half smoothed. Far past it, they hardly are.
 PENALTIES, SMOOTHING = (3, 30), 30  # Ridge penalties for balancing, as in `FeatureMap.penalty`, and for smoothing.
 
 
